@@ -1,0 +1,270 @@
+"""The kernel interface. Each operation has one plain MLX definition that a backend may override.
+
+Sequences are (batch, time, width) and may have any strides.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+import ml_dtypes
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from runner.backends import host, recurrences
+from runner.backends.types import (
+    Activation,
+    Graph,
+    KeysValues,
+    Matrix,
+    Projection,
+    Wkv4Weights,
+    Wkv6Inputs,
+    Wkv6Weights,
+    Wkv7Inputs,
+    Wkv7Weights,
+)
+from runner.errors import UsageError
+from runner.weights.quantize import Quantized, Tensor, can_quantize, dense, quantize
+
+ACTIVATIONS: dict[Activation, Callable[[mx.array], mx.array]] = {
+    "none": lambda x: x,
+    "gelu": lambda x: x * (1 + mx.erf(x * 0.5**0.5)) / 2,
+    "relu2": lambda x: mx.square(mx.maximum(x, 0)),
+    "sigmoid": mx.sigmoid,
+    "silu": lambda x: x * mx.sigmoid(x),
+    "tanh": mx.tanh,
+}
+
+
+def to_mlx(values: NDArray[Any]) -> mx.array:
+    """A copy in the same type, except that float64 is narrowed: no GPU takes it."""
+    if values.dtype == ml_dtypes.bfloat16:
+        return mx.array(values.view(np.uint16)).view(mx.bfloat16)
+    return mx.array(values.astype(np.float32) if values.dtype == np.float64 else values)
+
+
+class Backend(ABC):
+    """A device, a precision, and the operations that models are made of."""
+
+    name: ClassVar[str]
+    device: ClassVar[mx.DeviceType] = mx.cpu
+    # The precisions it can honour; `auto` means the first.
+    precisions: ClassVar[tuple[str, ...]] = ("float32", "int8", "int4")
+    # The array module that logit rules and sampling are written against; see `for_sampling`.
+    xp: ClassVar[Any] = np
+    # Whether a decoding loop should queue the next step before it reads this step's token.
+    runs_ahead: ClassVar[bool] = False
+
+    def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
+        self.precision = self.precisions[0] if precision == "auto" else precision
+        if self.precision not in self.precisions:
+            raise UsageError(
+                f"backend {self.name} cannot compute in {precision}; "
+                f"it takes {', '.join(self.precisions)}"
+            )
+        self.threads = host.thread_count(threads)
+        self.bits = {"int8": 8, "int4": 4}.get(self.precision)
+        self.dtype = mx.float32  # of the arithmetic
+
+    @classmethod
+    @abstractmethod
+    def find_device(cls) -> str:
+        """Describe the hardware, or raise BackendError with the reason it is missing."""
+
+    def memory(self) -> int:
+        """Bytes that weights may take."""
+        return host.usable_memory()
+
+    # Running
+
+    def active(self) -> AbstractContextManager[Any]:
+        """Stock MLX operations made inside this context run on this backend's device."""
+        return mx.stream(mx.Device(self.device))
+
+    def compile(self, graph: Graph) -> Graph:
+        """The same function, with less overhead a call."""
+        return graph
+
+    def map_batch(self, graph: Graph, x: mx.array) -> mx.array:
+        """`graph(x)[0]` for a graph with large activations: a CPU takes an item at a time."""
+        items = []
+        for index in range(x.shape[0]):
+            items.append(graph(x[index : index + 1])[0])
+            mx.eval(items[-1])
+        return mx.concatenate(items)
+
+    def for_sampling(self, logits: mx.array) -> Any:
+        """float32 logits as an `xp` array: NumPy's on a CPU, where stock MLX is not vectorised."""
+        return np.asarray(logits)
+
+    # Weights
+
+    def constant(self, values: NDArray[Any]) -> mx.array:
+        """A small parameter, always float32."""
+        return mx.array(values.astype(np.float32, order="C"))
+
+    def pack(self, weight: Tensor, exact: bool = False) -> Matrix:
+        """Lay out an (outputs, inputs) weight, quantised if the precision asks and not `exact`."""
+        if isinstance(weight, Quantized) and weight.bits == self.bits:
+            return self.pack_quantized(weight)
+        values = dense(weight)
+        if self.bits and not exact and can_quantize(values.shape):
+            return self.pack_quantized(self.quantize(values, self.bits))
+        return self.pack_dense(values)
+
+    def quantize(self, weight: NDArray[Any], bits: int) -> Quantized:
+        return quantize(weight, bits)
+
+    def pack_dense(self, weight: NDArray[Any]) -> Matrix:
+        return Matrix(weight.shape[0], weight.shape[1], (self.constant(weight),))
+
+    def pack_quantized(self, weight: Quantized) -> Matrix:
+        return self.pack_dense(dense(weight))
+
+    def pack_table(self, table: NDArray[Any]) -> Any:
+        """An embedding table. A CPU leaves it mapped from its file: few rows are ever read."""
+        return table
+
+    # Operations
+
+    def embed(self, table: Any, ids: Any) -> mx.array:
+        """The table's rows, float32. `ids` is a NumPy or MLX array, known to be in range."""
+        return self.constant(table[np.asarray(ids)])
+
+    def matmul(self, a: mx.array, b: mx.array) -> mx.array:
+        return a @ b
+
+    def linear(
+        self,
+        x: mx.array,
+        projection: Projection,
+        gate: mx.array | None = None,
+        residual: mx.array | None = None,
+    ) -> mx.array:
+        """`activation(x @ matrix.T + bias) * gate + residual`, over the last axis."""
+        y = self.matmul(x.astype(self.dtype), projection.matrix.arrays[0].T)
+        if projection.bias is not None:
+            y = y + projection.bias
+        y = ACTIVATIONS[projection.activation](y)
+        if gate is not None:
+            y = y * gate
+        return y if residual is None else y + residual
+
+    def linears(
+        self, inputs: Sequence[mx.array], projections: Sequence[Projection]
+    ) -> list[mx.array]:
+        """Independent `linear`s over equally many rows, which a backend may run as one."""
+        return [self.linear(*pair) for pair in zip(inputs, projections, strict=True)]
+
+    def conv1d(
+        self,
+        x: mx.array,
+        projection: Projection,
+        stride: int,
+        residual: mx.array | None = None,
+    ) -> mx.array:
+        """A zero-padded, centred convolution; the matrix is (outputs, taps * width)."""
+        taps = projection.matrix.inputs // x.shape[2]
+        return self.linear(self.unfold(x, taps, stride), projection, residual=residual)
+
+    def unfold(self, x: mx.array, taps: int, stride: int) -> mx.array:
+        """Every `stride`th frame beside its neighbours: (batch, time / stride, taps * width)."""
+        padded = mx.pad(x, [(0, 0), (taps // 2, taps // 2), (0, 0)])
+        frames = [padded[:, tap : tap + x.shape[1] : stride] for tap in range(taps)]
+        return mx.concatenate(frames, axis=-1)
+
+    def layer_norm(
+        self, x: mx.array, weight: mx.array | None, bias: mx.array | None, eps: float
+    ) -> mx.array:
+        """Over the last axis, with the biased variance."""
+        x = x.astype(mx.float32)
+        return mx.fast.layer_norm(x, weight, bias, eps) if x.size else x
+
+    def keys_values(self, keys: mx.array, values: mx.array, heads: int) -> KeysValues:
+        """Lay out two sequences for `attention`."""
+        return KeysValues(split_heads(keys, heads), split_heads(values, heads))
+
+    def attention(
+        self, queries: mx.array, source: KeysValues, items: mx.array | None = None
+    ) -> mx.array:
+        """Unmasked attention. Row `i` attends to the source's item `items[i]`, or else `i`."""
+        keys, values = source if items is None else (part[items] for part in source)
+        return self._attend(split_heads(queries, keys.shape[1]), keys, values, None)
+
+    def new_cache(self, slots: int, width: int) -> KeysValues:
+        """Room for `slots` tokens' keys and values, for `cached_attention`."""
+        return KeysValues(*(mx.zeros((slots, width), self.dtype) for _ in range(2)))
+
+    def cached_attention(
+        self,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        heads: int,
+        cache: KeysValues,
+        slots: mx.array,
+        start: mx.array,
+    ) -> tuple[mx.array, KeysValues]:
+        """Store new tokens, then attend causally. The cache passed in is used up.
+
+        Row `i`'s token at position `t` lives in the cache at `slots[i, t]`, so rows can share a
+        past, and are dropped or reordered with no copy. `start` is (1,): the first new position.
+        """
+        if queries.size == 0:
+            return queries, cache
+        first = int(np.asarray(start)[0])
+        end = first + queries.shape[1]
+        cache.keys[slots[:, first:end]] = keys
+        cache.values[slots[:, first:end]] = values
+        past = (split_heads(part[slots[:, :end]], heads) for part in cache)
+        visible = mx.arange(first, end)[:, None] >= mx.arange(end)
+        return self._attend(split_heads(queries, heads), next(past), next(past), visible), cache
+
+    def _attend(
+        self, queries: mx.array, keys: mx.array, values: mx.array, visible: mx.array | None
+    ) -> mx.array:
+        if queries.size == 0:
+            return join_heads(queries)
+        scores = self.matmul(queries * queries.shape[-1] ** -0.5, keys.swapaxes(-1, -2))
+        if visible is not None:
+            scores = mx.where(visible, scores, -mx.inf)
+        return join_heads(self.matmul(mx.softmax(scores, axis=-1), values))
+
+    def token_shift(
+        self, x: mx.array, previous: mx.array, mixes: Sequence[mx.array]
+    ) -> tuple[list[mx.array], mx.array]:
+        """For each mix, every token moved that far towards the one before; and the last token.
+
+        `previous` (batch, width) comes before the first token. A mix is (width,) or a sequence.
+        """
+        joined = mx.concatenate([previous[:, None], x], axis=1)
+        step = joined[:, :-1] - x
+        # A copy, or the state would keep the whole sequence alive.
+        return [x + step * mix for mix in mixes], mx.contiguous(joined[:, -1])
+
+    def wkv4(
+        self, r: mx.array, k: mx.array, v: mx.array, weights: Wkv4Weights, state: mx.array
+    ) -> tuple[mx.array, mx.array]:
+        return recurrences.wkv4(r, k, v, weights, state)
+
+    def wkv6(
+        self, inputs: Wkv6Inputs, weights: Wkv6Weights, state: mx.array
+    ) -> tuple[mx.array, mx.array]:
+        return recurrences.wkv6(inputs, weights, state)
+
+    def wkv7(
+        self, inputs: Wkv7Inputs, weights: Wkv7Weights, state: mx.array
+    ) -> tuple[mx.array, mx.array]:
+        return recurrences.wkv7(inputs, weights, state)
+
+
+def split_heads(x: mx.array, heads: int) -> mx.array:
+    """(batch, time, width) to (batch, heads, time, head size)."""
+    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+
+
+def join_heads(x: mx.array) -> mx.array:
+    return x.swapaxes(1, 2).flatten(2)

@@ -1,0 +1,93 @@
+"""What the kernel interface takes besides arrays."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import mlx.core as mx
+
+Activation = Literal["none", "gelu", "relu2", "sigmoid", "silu", "tanh"]
+
+# A function from arrays to arrays that is made of one backend's operations alone.
+Graph = Callable[..., Sequence[mx.array]]
+
+HEAD_NORM_EPS = 64e-5  # of the per-head norm in RWKV 5 to 7; no checkpoint's config states it
+MAX_DECAY_RATE = 0.6065306597126334  # exp(-0.5): RWKV-7 keeps at least exp(-this) a step
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """An (outputs, inputs) weight, in a layout known only to the backend that packed it."""
+
+    outputs: int
+    inputs: int
+    arrays: tuple[mx.array, ...]
+    bits: int | None = None  # if it is held quantised
+    group: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
+
+
+class Projection(NamedTuple):
+    """`activation(x @ matrix.T + bias)`."""
+
+    matrix: Matrix
+    bias: mx.array | None = None
+    activation: Activation = "none"
+
+
+class KeysValues(NamedTuple):
+    """Keys and values to attend to, in a layout known only to the backend that made them."""
+
+    keys: mx.array
+    values: mx.array
+
+
+class Wkv4Weights(NamedTuple):
+    """Each is (width,), float32."""
+
+    decay: mx.array  # a step keeps exp(-exp(decay)) of the past
+    bonus: mx.array  # added to the current token's key
+
+
+class Wkv6Inputs(NamedTuple):
+    """Each is (batch, time, width)."""
+
+    r: mx.array
+    w: mx.array  # a step keeps exp(-exp(w)) of the state; (width,) if that never changes
+    k: mx.array
+    v: mx.array
+    gate: mx.array | None = None
+
+
+class Wkv6Weights(NamedTuple):
+    """Each is (width,), float32."""
+
+    bonus: mx.array  # the current token's weight
+    norm_weight: mx.array
+    norm_bias: mx.array
+
+
+class Wkv7Inputs(NamedTuple):
+    """Each is (batch, time, width)."""
+
+    r: mx.array
+    w: mx.array  # how much to forget, 0 to 1
+    k: mx.array
+    v: mx.array
+    a: mx.array  # how much to overwrite, 0 to 1
+    gate: mx.array
+    v_first: mx.array | None = None  # the first block's `v`
+    v_mix: mx.array | None = None  # how far to move `v` towards it
+
+
+class Wkv7Weights(NamedTuple):
+    """Each is (width,), float32, and named as in the checkpoint."""
+
+    k_k: mx.array
+    k_a: mx.array
+    r_k: mx.array
+    norm_weight: mx.array
+    norm_bias: mx.array
