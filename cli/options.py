@@ -1,0 +1,81 @@
+"""The options that every model command takes."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from runner.backends import BACKENDS, PRECISIONS
+from runner.cli import terminal
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+# What `load_rwkv` and `load_whisper` take.
+LOADING = ("model", "revision", "offline", "backend", "precision", "threads")
+
+
+def combined(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    """Several options as one decorator, listed in this order."""
+
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def take(values: dict[str, Any], *names: str) -> dict[str, Any]:
+    """Move the named values out of a command's keyword arguments."""
+    return {name: values.pop(name) for name in names if name in values}
+
+
+def _chosen_backend(context: click.Context, _: click.Parameter, after: str | None) -> str:
+    before = context.meta.get("runner.backend")
+    return after or before or os.environ.get("RUNNER_BACKEND") or "auto"
+
+
+def _hush_downloads(_: click.Context, __: click.Parameter, quiet: bool) -> bool:
+    if not terminal.shows_progress(quiet):
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    return quiet
+
+
+backend = click.option(
+    "--backend",
+    type=click.Choice(["auto", *BACKENDS]),
+    callback=_chosen_backend,
+    help="Default: $RUNNER_BACKEND, or the fastest one present.",
+)
+precision = click.option("--precision", type=click.Choice(PRECISIONS), default="auto")
+threads = click.option("--threads", type=int, metavar="N", help="Default: every usable core.")
+offline = click.option("--offline", is_flag=True, help="Use only what is already downloaded.")
+seed = click.option(
+    "--seed", type=click.IntRange(min=0), default=0, metavar="N", help="Default: 0."
+)
+quiet = click.option(
+    "-q", "--quiet", is_flag=True, callback=_hush_downloads, help="No progress or speed on stderr."
+)
+
+
+def model(default: str | None, *aliases: str) -> Callable[[Command], Command]:
+    """--model, --revision and --offline."""
+    return combined(
+        click.option(
+            "-m",
+            "--model",
+            *aliases,
+            "model",
+            show_default=True,
+            help="A short name, Hub repo id, REPO:FILE, or local file or folder.",
+            **({"required": True} if default is None else {"default": default}),
+        ),
+        click.option("--revision", help="A branch, tag or commit of the Hub repo."),
+        offline,
+    )
+
+
+def output_format(*formats: str) -> Callable[[Command], Command]:
+    """--format, passed as `output_format`; the first is the default."""
+    return click.option("--format", "output_format", type=click.Choice(formats), default=formats[0])
