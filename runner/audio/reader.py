@@ -1,0 +1,194 @@
+"""Opening a recording: which decoder reads it, and what happens to its samples."""
+
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runner.audio import mono, pcm
+from runner.audio.decoded import (
+    BLOCK_SAMPLES,
+    MAX_CHANNELS,
+    MAX_RATE,
+    MIN_RATE,
+    SAMPLE_RATE,
+    Block,
+    Decoded,
+    Samples,
+    Undecodable,
+    full_scale,
+)
+from runner.audio.stream import Stream
+from runner.errors import InputError, RunnerWarning, UsageError
+
+Source = str | os.PathLike[str] | BinaryIO | NDArray[Any]
+
+# MP4 and CAF may keep their index at the end, so a pipe is first copied to a temporary file.
+_NEEDS_SEEKING = re.compile(rb"....(ftyp|moov|mdat|wide|free)|caff", re.DOTALL)
+# libsndfile opens these, but drops audio unannounced: the end of a variable-rate MP3 with no
+# length header, and every link of a chained Ogg but the first.
+_MP3_OR_OGG = re.compile(rb"ID3|\xff[\xe0-\xff]|OggS")
+_LOUDEST = 32768.0  # times full scale; keeps every later square and sum finite
+
+
+def open_audio(source: Source, raw_rate: int | None = None) -> "Audio":
+    """Open a path, a binary file object, or an array of samples at 16 kHz.
+
+    The format is told from the content. With `raw_rate`, the bytes are headerless 16-bit
+    little-endian mono PCM at that rate. No other file or URL is ever opened.
+    """
+    if raw_rate is not None and not MIN_RATE <= raw_rate <= MAX_RATE:
+        raise UsageError(f"the raw rate must be {MIN_RATE} to {MAX_RATE} Hz, not {raw_rate}")
+    return Audio(source, raw_rate)
+
+
+class Audio:
+    """Iterates mono float32 blocks at 16 kHz, none empty, each as soon as it has arrived."""
+
+    name: str
+    duration: float | None  # seconds, as far as the header tells
+    rereadable: bool  # whether it can be iterated again; a new iteration ends the one before
+
+    def __init__(self, source: Source, raw_rate: int | None) -> None:
+        self.name = _name_of(source)
+        self._warned: set[str] = set()
+        self._start: Callable[[], Decoded]
+        with self._explained(), ExitStack() as files:
+            if isinstance(source, np.ndarray):
+                _check_array(source, raw_rate)
+                self._start, self.rereadable = partial(_decode_array, source), True
+            else:
+                stream = _open_stream(source, raw_rate, files)
+                self._start = partial(self._decode, stream, raw_rate)
+                self.rereadable = stream.size is not None
+            self.duration, self._blocks = self._start()
+            self._files = files.pop_all()
+        self._begun = False
+
+    def __enter__(self) -> "Audio":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close what was opened here. A caller's file object stays open."""
+        # A thread that is still waiting on a live pipe keeps it, as closing would wait too.
+        if not self._blocks.gi_running:  # type: ignore[attr-defined]
+            self._blocks.close()
+            self._files.close()
+
+    def __iter__(self) -> Iterator[Samples]:
+        with self._explained():
+            if self._begun:
+                if not self.rereadable:
+                    raise Undecodable("a pipe can be read only once")
+                self._blocks.close()
+                self._blocks = self._start().blocks
+            self._begun = True
+            with closing(self._blocks) as blocks:
+                # A broadcast or a chained file may change its layout midway.
+                runs = groupby(blocks, lambda block: (block.rate, block.frames.shape[1]))
+                for (rate, channels), run in runs:
+                    mended = (self._mend(block.frames) for block in run)
+                    yield from filter(
+                        len, mono.resample(mono.downmix(mended, rate, channels), rate)
+                    )
+
+    def _decode(self, stream: Stream, raw_rate: int | None) -> Decoded:
+        if stream.size is not None:
+            stream.seek(0)
+        layout = pcm.wav_layout(stream)
+        if raw_rate is not None:
+            if layout:
+                raise Undecodable("it is a WAV with its own header; leave out --raw-rate")
+            layout = pcm.Layout(raw_rate)
+        if layout:
+            return pcm.decode(stream, layout, self._warn)
+        if not stream.peek(1):
+            raise Undecodable("it is empty")
+        if stream.size is not None and not _MP3_OR_OGG.match(stream.peek(4)):
+            from runner.audio import sndfile
+
+            if decoded := sndfile.decode(stream, self._warn):
+                return decoded
+        from runner.audio import ffmpeg
+
+        return ffmpeg.decode(stream, self._warn)
+
+    def _mend(self, frames: Samples) -> Samples:
+        if not frames.size or (frames.min() >= -_LOUDEST and frames.max() <= _LOUDEST):
+            return frames
+        self._warn("holds samples that are not finite or far out of range; using silence for them")
+        return np.where(np.abs(frames) <= _LOUDEST, frames, np.float32(0))
+
+    def _warn(self, problem: str) -> None:
+        if problem not in self._warned:
+            self._warned.add(problem)
+            warnings.warn(f"{self.name} {problem}", RunnerWarning, stacklevel=2)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (Undecodable, OSError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise InputError(f"cannot read {self.name}: {reason}") from error
+
+
+def _name_of(source: Source) -> str:
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    name = getattr(source, "name", None)
+    return name if isinstance(name, str) else "the audio"
+
+
+def _open_stream(
+    source: str | os.PathLike[str] | BinaryIO, raw_rate: int | None, files: ExitStack
+) -> Stream:
+    if isinstance(source, str | os.PathLike):
+        if "://" in os.fspath(source) and not Path(source).exists():
+            raise Undecodable("URLs are not fetched; download it, or pipe it in")
+        source = files.enter_context(Path(source).open("rb", buffering=0))  # noqa: SIM115
+    elif not hasattr(source, "read") or not isinstance(source.read(0), bytes):
+        raise UsageError(
+            "audio must be a path, a binary file object or a NumPy array, "
+            f"not {type(source).__name__}"
+        )
+    stream = Stream(source)
+    if stream.size is None and raw_rate is None and _NEEDS_SEEKING.match(stream.peek(8)):
+        import tempfile
+
+        copy = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        while data := stream.read(1 << 20):
+            copy.write(data)
+        copy.seek(0)
+        return Stream(copy)
+    return stream
+
+
+def _check_array(samples: NDArray[Any], raw_rate: int | None) -> None:
+    if raw_rate is not None:
+        raise UsageError("an array of samples must be at 16 kHz; the raw rate is for bytes")
+    shaped = samples.ndim == 1 or (samples.ndim == 2 and 1 <= samples.shape[1] <= MAX_CHANNELS)
+    if not shaped or not (samples.dtype.kind == "f" or samples.dtype in (np.int16, np.int32)):
+        raise UsageError(
+            "samples must be floats, int16 or int32, shaped (time,) or (time, channels), "
+            f"not {samples.dtype} {samples.shape}"
+        )
+
+
+def _decode_array(samples: NDArray[Any]) -> Decoded:
+    frames = samples[:, None] if samples.ndim == 1 else samples
+    step = BLOCK_SAMPLES // frames.shape[1]
+    pieces = (frames[at : at + step] for at in range(0, len(frames), step))
+    blocks = (Block(SAMPLE_RATE, full_scale(piece)) for piece in pieces)
+    return Decoded(len(frames) / SAMPLE_RATE, blocks)
