@@ -1,0 +1,165 @@
+"""RWKV checkpoints in every published layout, renamed to BlinkDL's own."""
+
+import re
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from runner.errors import ModelError, RunnerWarning
+from runner.weights import hub
+from runner.weights.checkpoint import Checkpoint
+from runner.weights.mapped import Lazy
+from runner.weights.names import DEFAULT_RWKV, SHORT_NAMES
+from runner.weights.published import Makers, Published, read_published
+from runner.weights.quantize import Tensor, dense
+from runner.weights.renaming import rename
+from runner.weights.sources import locate
+
+_NEOX_REPOS = ("RWKV/rwkv-4-169m-pile", "RWKV/rwkv-4-430m-pile")
+
+_PREFIXES = ((r"^(_forward_module|_orig_mod|rwkv7?)\.", ""),)
+_TRANSFORMERS = (
+    (r"^embeddings\.", "emb."),
+    (r"\.pre_ln\.", ".ln0."),
+    (r"\.attention\.", ".att."),
+    (r"\.feed_forward\.", ".ffn."),
+    (r"\.time_mix_(?=key|value|receptance|gate)(\w)\w+", r".time_mix_\1"),
+)
+_CANDLE_V6 = ((r"\.time_mix_", ".time_maa_"),)
+_FLA = (
+    (r"^model\.embeddings\.", "emb."),
+    (r"^model\.norm\.", "ln_out."),
+    (r"^lm_head\.", "head."),
+    (r"^model\.layers\.", "blocks."),
+    (r"\.pre_norm\.", ".ln0."),
+    (r"\.attn_norm\.", ".ln1."),
+    (r"\.ffn_norm\.", ".ln2."),
+    (r"\.attn\.", ".att."),
+    (r"\.g_norm\.", ".ln_x."),
+    (r"\.r_proj\.", ".receptance."),
+    (r"\.k_proj\.", ".key."),
+    (r"\.v_proj\.", ".value."),
+    (r"\.o_proj\.", ".output."),
+    (r"_lora\.lora\.0\.weight$", "1"),
+    (r"_lora\.lora\.2\.weight$", "2"),
+    (r"_lora\.lora\.2\.bias$", "0"),
+)
+_FLA_LOW_RANK = re.compile(r".*\.att\.[wavg][12]")
+
+_NATIVE = re.compile(
+    r"(emb|head)\.weight|ln_out\.(weight|bias)|blocks\.\d+\.("
+    r"(ln[012]|att\.ln_x)\.(weight|bias)|(att|ffn)\.(receptance|key|value|output|gate)\.weight|"
+    r"(att|ffn)\.(x_\w|time_(mix|maa)_\w\d?)|"
+    r"att\.([wavg][012]|k_k|k_a|r_k|time_(decay(_w[12])?|first|faaaa)))"
+)
+# Part of a tensor's name, and what a checkpoint that has it is.
+_LOOK_ALIKES = {
+    "qkv.": "RWKV-7b, which adds attention layers",
+    ".s_emb": "RWKV-7a, which adds DeepEmbed layers",
+    ".self_attn.": "a hybrid of RWKV and a transformer such as Qwen",
+    ".attn.q_proj.": "a hybrid of RWKV and a transformer",
+    ".attn.bonus": "RWKV-6 in flash-linear-attention's layout",
+}
+
+
+def open_rwkv(model: str | Path, revision: str | None = None, offline: bool = False) -> Checkpoint:
+    name = str(model)
+    try:
+        published = read_published(locate(name, revision, offline, "rwkv"), "rwkv")
+    except ModelError as error:
+        if SHORT_NAMES["rwkv"].get(name, name) != DEFAULT_RWKV:
+            raise
+        raise ModelError(f"{error}\n`--model demo` is a toy that needs no download.") from error
+    return as_rwkv(published)
+
+
+def as_rwkv(published: Published) -> Checkpoint:
+    _refuse_look_alikes(published)
+    published.require("rwkv")
+    tensors = Lazy(_native(published))
+    if _is_web_rwkv(tensors):
+        raise published.refusal("is converted for web-rwkv; use the .pth that it was made from")
+    if unknown := [name for name in tensors if not _NATIVE.fullmatch(name)]:
+        warnings.warn(
+            f"{published.source.name} has {len(unknown)} tensor(s) that are no part of RWKV 4 to 7 "
+            f"and are ignored, such as {unknown[0][:80]}",
+            RunnerWarning,
+            stacklevel=1,
+        )
+    source = published.source
+    tokenizer = (
+        source.find("rwkv_vocab_v20230424.txt")
+        or source.companion("vocab.txt", "tokenizer.json", "rwkv_vocab_v20230424.json")
+        or source.companion("20B_tokenizer.json")
+    )
+    return Checkpoint(source.name, tensors, tokenizer, bits=published.bits)
+
+
+def neox_tokenizer(offline: bool = False) -> Path:
+    """The tokenizer.json of the Pile and Raven models."""
+    try:
+        return hub.fetch_any(_NEOX_REPOS, "tokenizer.json", offline)
+    except ModelError as error:
+        raise ModelError(
+            f"{error}\nThat repo has the NeoX tokenizer; --tokenizer PATH takes a copy of it."
+        ) from error
+
+
+def _refuse_look_alikes(published: Published) -> None:
+    names = list(published.tensors)
+    if published.family == "whisper":
+        return
+    if names and all(name.endswith("time_state") for name in names):
+        raise published.refusal("is an initial state (time_state alone), not a model")
+    if "_strategy" in published.config:
+        raise published.refusal(
+            "is already converted by the rwkv package (it has a _strategy); use the original .pth"
+        )
+    if published.family or any("time_" in name or name.endswith(".r_k") for name in names):
+        for mark, kind in _LOOK_ALIKES.items():
+            if any(mark in name for name in names):
+                raise published.refusal(f"is {kind}; runner runs plain RWKV 4, 5, 6 and 7")
+
+
+def _native(published: Published) -> Makers:
+    makers = rename(published.tensors.makers, _PREFIXES)
+    if "model.embeddings.weight" in makers:
+        return _from_fla(rename(makers, _FLA))
+    if "embeddings.weight" in makers:
+        makers = rename(makers, _TRANSFORMERS)
+        if "blocks.0.att.time_mix_x" in makers:  # RWKV-6 under RWKV-5's names
+            return rename(makers, _CANDLE_V6)
+    return makers
+
+
+def _from_fla(makers: Makers) -> Makers:
+    native: Makers = {}
+    for name, make in makers.items():
+        if name.endswith(".att.x_x"):  # older files stack the six mixes
+            for row, letter in enumerate("rwkvag"):
+                native[name[:-1] + letter] = partial(_sixth, make, row)
+        else:
+            native[name] = partial(_transposed, make) if _FLA_LOW_RANK.fullmatch(name) else make
+    return native
+
+
+def _transposed(make: Callable[[], Tensor]) -> Tensor:
+    return dense(make()).T
+
+
+def _sixth(make: Callable[[], Tensor], row: int) -> Tensor:
+    values = dense(make()).reshape(-1)
+    return values[row * values.size // 6 : (row + 1) * values.size // 6]
+
+
+def _is_web_rwkv(tensors: Lazy[Tensor]) -> bool:
+    """Its converter calls `time_faaaa` `time_first`, and transposes the low-rank matrices."""
+
+    def shape(name: str) -> tuple[int, ...]:
+        return tensors[name].shape if name in tensors else ()
+
+    width, bonus = shape("emb.weight")[1:], shape("blocks.0.att.time_first")
+    by_channel = "blocks.0.att.ln_x.weight" in tensors and len(bonus) > 1 and bonus[1] > 1
+    down = shape("blocks.0.att.w1")
+    return by_channel or (len(down) == 2 and down[:1] != width and down[1:] == width)
