@@ -22,24 +22,49 @@ from runner.errors import (
 
 if TYPE_CHECKING:
     from runner.backends import BackendStatus, list_backends
+    from runner.generation import Generation
+    from runner.models.rwkv.row import Token
+    from runner.models.rwkv.scoring import Score
+    from runner.models.rwkv.state import RwkvState
+    from runner.models.whisper.segments import Segment, Word
+    from runner.rwkv import Rwkv, load_rwkv
+    from runner.whisper import Transcription, Whisper, load_whisper
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BackendError",
     "BackendStatus",
+    "Generation",
     "InputError",
     "ModelError",
     "OutputError",
     "RunnerError",
     "RunnerWarning",
+    "Rwkv",
+    "RwkvState",
+    "Score",
+    "Segment",
+    "Token",
+    "Transcription",
     "UsageError",
+    "Whisper",
+    "Word",
     "list_backends",
+    "load_rwkv",
+    "load_whisper",
 ]
 
 # Imported on first use, so that `runner --help` loads neither MLX nor NumPy.
 _LAZY = {
     "runner.backends": ("BackendStatus", "list_backends"),
+    "runner.generation": ("Generation",),
+    "runner.models.rwkv.row": ("Token",),
+    "runner.models.rwkv.scoring": ("Score",),
+    "runner.models.rwkv.state": ("RwkvState",),
+    "runner.models.whisper.segments": ("Segment", "Word"),
+    "runner.rwkv": ("Rwkv", "load_rwkv"),
+    "runner.whisper": ("Transcription", "Whisper", "load_whisper"),
 }
 
 if not TYPE_CHECKING:
