@@ -1,7 +1,209 @@
-"""Threaded SIMD kernels as MLX primitives."""
+"""The fast CPU backend: the threaded SIMD kernels in native/, as MLX primitives."""
 
-from runner.backends.cpu import Cpu
+import os
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from runner.backends import host
+from runner.backends.base import Backend
+from runner.backends.types import (
+    Graph,
+    KeysValues,
+    Matrix,
+    Projection,
+    Wkv4Weights,
+    Wkv6Inputs,
+    Wkv6Weights,
+    Wkv7Inputs,
+    Wkv7Weights,
+)
+from runner.errors import BackendError
+from runner.weights.quantize import GROUP, Quantized
+
+if TYPE_CHECKING:
+    from runner.backends import _native
+
+_KEPT_PROGRAMS = 32  # for each graph; a new set of shapes takes about a millisecond to record
+_KEPT_MEMORY = 96 << 20  # bytes of freed arrays for MLX to reuse; fresh pages fault one by one
 
 
-class Accelerate(Cpu):
+@cache
+def _extension() -> Any:
+    """The extension, tried once: one built for another MLX imports, then rejects every array."""
+    try:
+        module = import_module("runner.backends._native")
+        module.Program.placeholders([mx.array(0)])
+    except (ImportError, TypeError) as error:
+        missing = isinstance(error, ModuleNotFoundError)
+        problem = "were not built" if missing else f"do not load ({str(error).splitlines()[0]})"
+        raise BackendError(
+            f"its kernels {problem}; install a C++20 compiler (g++, or Xcode's command line "
+            "tools), then reinstall runner with pip's --force-reinstall --no-cache-dir"
+        ) from error
+    return module
+
+
+def _build() -> str:
+    """The fastest build of the kernels that this processor runs, or the one asked for."""
+    builds: list[str] = _extension().builds()
+    chosen = os.environ.get("RUNNER_KERNELS") or builds[0]
+    if chosen not in builds:
+        raise BackendError(f"RUNNER_KERNELS is {chosen}; this processor runs {', '.join(builds)}")
+    return chosen
+
+
+@dataclass(frozen=True, eq=False)
+class _Panels(Matrix):
+    packed: "_native.PackedMatrix" = field(kw_only=True)
+
+    @property
+    def nbytes(self) -> int:
+        return self.packed.nbytes
+
+
+class Accelerate(Backend):
     name = "accelerate"
+
+    def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
+        super().__init__(precision, threads)
+        self._module = _extension()
+        self._engine: _native.Engine = self._module.Engine(_build(), self.threads)
+        mx.set_cache_limit(max(_KEPT_MEMORY, mx.set_cache_limit(_KEPT_MEMORY)))
+
+    @classmethod
+    def find_device(cls) -> str:
+        return f"{host.processor_name()} ({_build()})"
+
+    def compile(self, graph: Graph) -> Graph:
+        programs: OrderedDict[object, _native.Program] = OrderedDict()
+
+        def run(*inputs: mx.array) -> list[mx.array]:
+            shapes = tuple([(array.shape, array.dtype) for array in inputs])
+            program = programs.pop(shapes, None)
+            if program is None:
+                placeholders = self._module.Program.placeholders(inputs)
+                program = self._module.Program(placeholders, graph(*placeholders))
+            programs[shapes] = program
+            if len(programs) > _KEPT_PROGRAMS:
+                programs.popitem(last=False)
+            return program(inputs)
+
+        return run
+
+    def _rows(self, weight: NDArray[Any]) -> tuple[NDArray[np.uint8], "_native.Format"]:
+        """The weight as rows of bytes, with no copy where it can be read as it lies."""
+        if weight.dtype.name not in ("float16", "bfloat16") or not weight.dtype.isnative:
+            weight = weight.astype(np.float32, copy=False)
+        return np.ascontiguousarray(weight).view(np.uint8), self._module.Format[weight.dtype.name]
+
+    def quantize(self, weight: NDArray[Any], bits: int) -> Quantized:
+        outputs, inputs = weight.shape
+        words = np.empty((outputs, inputs * bits // 32), np.uint32)
+        scales, biases = np.empty((2, outputs, inputs // GROUP), np.uint16)
+        target = self._module.Format[f"int{bits}"]
+        self._engine.quantize(*self._rows(weight), words, scales, biases, target)
+        return Quantized(words, scales.view(np.float16), biases.view(np.float16), bits)
+
+    def pack_dense(self, weight: NDArray[Any]) -> Matrix:
+        packed = self._engine.pack(*self._rows(weight))
+        return _Panels(weight.shape[0], weight.shape[1], (), packed=packed)
+
+    def pack_quantized(self, weight: Quantized) -> Matrix:
+        scales, biases = (
+            np.require(part, np.float16, "CA").view(np.uint16)
+            for part in (weight.scales, weight.biases)
+        )
+        words, stored = np.require(weight.words, None, "CA"), self._module.Format[self.precision]
+        packed = self._engine.pack_quantized(words, scales, biases, stored)
+        return _Panels(*weight.shape, (), weight.bits, weight.group, packed=packed)
+
+    def _bound(self, projection: Projection) -> Any:
+        matrix, bias, activation = projection
+        assert isinstance(matrix, _Panels), "the matrix was packed by another backend"
+        return matrix.packed, bias, self._module.Activation[activation]
+
+    def linear(
+        self,
+        x: mx.array,
+        projection: Projection,
+        gate: mx.array | None = None,
+        residual: mx.array | None = None,
+    ) -> mx.array:
+        return self._engine.linears([x], [self._bound(projection)], gate, residual)[0]
+
+    def linears(
+        self, inputs: Sequence[mx.array], projections: Sequence[Projection]
+    ) -> list[mx.array]:
+        return self._engine.linears(inputs, [self._bound(each) for each in projections], None, None)
+
+    def unfold(self, x: mx.array, taps: int, stride: int) -> mx.array:
+        return self._engine.unfold(x, taps, stride)
+
+    def layer_norm(
+        self, x: mx.array, weight: mx.array | None, bias: mx.array | None, eps: float
+    ) -> mx.array:
+        return self._engine.layer_norm(x, weight, bias, eps)
+
+    def keys_values(self, keys: mx.array, values: mx.array, heads: int) -> KeysValues:
+        # Decoding reads all of them for every token, so the quantised precisions halve them.
+        return KeysValues(*self._engine.keys_values(keys, values, heads, self.bits is not None))
+
+    def attention(
+        self, queries: mx.array, source: KeysValues, items: mx.array | None = None
+    ) -> mx.array:
+        return self._engine.attention(queries, *source, items)
+
+    def new_cache(self, slots: int, width: int) -> KeysValues:
+        return KeysValues(*self._engine.new_cache(slots, width))
+
+    def cached_attention(
+        self,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        heads: int,
+        cache: KeysValues,
+        slots: mx.array,
+        start: mx.array,
+    ) -> tuple[mx.array, KeysValues]:
+        y, *after = self._engine.cached_attention(
+            queries, keys, values, heads, *cache, slots, start
+        )
+        return y, KeysValues(*after)
+
+    def token_shift(
+        self, x: mx.array, previous: mx.array, mixes: Sequence[mx.array]
+    ) -> tuple[list[mx.array], mx.array]:
+        *mixed, last = self._engine.token_shift(x, previous, mixes)
+        return mixed, last
+
+    def wkv4(
+        self, r: mx.array, k: mx.array, v: mx.array, weights: Wkv4Weights, state: mx.array
+    ) -> tuple[mx.array, mx.array]:
+        sequences = [r, weights.decay, k, v, None, None, None, None]
+        y, state = self._engine.wkv(4, sequences, [weights.bonus, None, None, None, None], state)
+        return y, state
+
+    def wkv6(
+        self, inputs: Wkv6Inputs, weights: Wkv6Weights, state: mx.array
+    ) -> tuple[mx.array, mx.array]:
+        r, w, k, v, gate = inputs
+        bonus, *norm = weights
+        sequences = [r, w, k, v, None, gate, None, None]
+        y, state = self._engine.wkv(6, sequences, [bonus, None, None, *norm], state)
+        return y, state
+
+    def wkv7(
+        self, inputs: Wkv7Inputs, weights: Wkv7Weights, state: mx.array
+    ) -> tuple[mx.array, mx.array]:
+        k_k, k_a, r_k, *norm = weights
+        y, state = self._engine.wkv(7, inputs, [r_k, k_k, k_a, *norm], state)
+        return y, state

@@ -1,0 +1,262 @@
+#include "engine.h"
+
+#include <algorithm>
+
+#include "kernels/memory.h"
+
+namespace runner {
+namespace {
+
+Sequences sequences_of(const mx::array& x) {
+  require(x.ndim() == 3 && x.shape(2) > 0, "expected an array of shape (batch, time, width)");
+  return {x.shape(0), x.shape(1), x.shape(2)};
+}
+
+int head_size(Size width, int heads) {
+  require(heads > 0 && width % heads == 0, "the heads must divide the width");
+  require(width / heads <= kMaxHead, "the accelerate backend takes heads of at most 256");
+  return width / heads;
+}
+
+// The rows of all axes but the last.
+Size rows_of(const mx::array& x) {
+  require(x.ndim() > 0, "expected an array with an axis");
+  Size rows = 1;
+  for (size_t axis = 0; axis + 1 < x.ndim(); ++axis) rows *= x.shape(axis);
+  return rows;
+}
+
+mx::Shape with_last(mx::Shape shape, Size size) {
+  shape.back() = size;
+  return shape;
+}
+
+// A packed (outputs, inputs) matrix for each item and head.
+mx::Shape panels_shape(int items, int heads, int outputs, int inputs) {
+  return {items, heads, int(round_up(outputs, kBlock) / kPanel), inputs, kPanel};
+}
+
+void require_indices(const int32_t* indices, Size count, Size limit) {
+  require(std::all_of(indices, indices + count, [&](Size i) { return 0 <= i && i < limit; }),
+          "an index is out of range");
+}
+
+PackedMatrix allocate(Matrix layout) {
+  auto memory = allocate_lasting(layout.bytes());
+  layout.data = memory.get();
+  return {layout, std::move(memory)};
+}
+
+}  // namespace
+
+Engine::Engine(const std::string& build, int threads) : pool(std::make_shared<Pool>(threads)) {
+  auto found = supported_kernels();
+  while (*found && build != (*found)->name) ++found;
+  require(*found, "this processor cannot run that build of the kernels");
+  kernels = *found;
+}
+
+PackedMatrix Engine::pack(const Dense& weight) const {
+  Format format = weight.format;
+  for (const Format narrow : {Format::kFloat16, Format::kBfloat16}) {
+    if (format == Format::kFloat32 && kernels->fits(*pool, weight, narrow)) format = narrow;
+  }
+  const PackedMatrix packed = allocate({format, weight.rows, weight.columns, 0, nullptr});
+  kernels->pack(*pool, weight, packed.matrix);
+  return packed;
+}
+
+PackedMatrix Engine::pack_quantized(const Affine& weight, Matrix layout) const {
+  const PackedMatrix packed = allocate(layout);
+  kernels->pack_quantized(*pool, weight, packed.matrix);
+  return packed;
+}
+
+Arrays Engine::linears(const Arrays& inputs, const std::vector<Projection>& projections,
+                       const MaybeArray& gate, const MaybeArray& residual) const {
+  require(!inputs.empty() && inputs.size() == projections.size(), "expected an input a layer");
+  struct Layer {
+    PackedMatrix packed;
+    Activation activation;
+    Input<const float> x, bias, gate, residual;
+  };
+  Call call;
+  std::vector<Layer> layers;
+  std::vector<Output> outputs;
+  const Size rows = rows_of(inputs[0]);
+  const Size time = inputs[0].ndim() > 1 && rows > 0 ? inputs[0].shape(-2) : 1;
+  for (const auto& [packed, bias, activation] : projections) {
+    const mx::array& x = inputs[layers.size()];
+    require(rows_of(x) == rows, "the inputs must have equally many rows");
+    const mx::Shape shape = with_last(x.shape(), packed.matrix.outputs);
+    layers.push_back({packed, activation, call.add(x, with_last(shape, packed.matrix.inputs)),
+                      call.add(bias, {shape.back()}), call.broadcast(gate, shape),
+                      call.broadcast(residual, shape)});
+    outputs.push_back({shape});
+  }
+  return call.schedule(outputs, [=, *this](auto in, auto out) {
+    std::vector<Linear> bound;
+    bound.reserve(layers.size());
+    for (const Layer& layer : layers) {
+      bound.push_back({layer.packed.matrix, layer.activation, layer.x(in), layer.bias(in),
+                       layer.gate(in), layer.residual(in), floats(*out++)});
+    }
+    kernels->linears(*pool, bound.data(), bound.size(), rows / time, time);
+  });
+}
+
+mx::array Engine::layer_norm(const mx::array& x, const MaybeArray& weight, const MaybeArray& bias,
+                             float eps) const {
+  Call call;
+  const Size rows = rows_of(x);
+  const int width = x.shape(-1);
+  const auto input = call.add(x, x.shape());
+  const auto scale = call.add(weight, {width}), shift = call.add(bias, {width});
+  return call.schedule({{x.shape()}}, [=, *this](auto in, auto out) {
+    kernels->layer_norm(*pool, rows, width, input(in), scale(in), shift(in), eps, floats(out[0]));
+  })[0];
+}
+
+mx::array Engine::unfold(const mx::array& x, int taps, int stride) const {
+  const Sequences size = sequences_of(x);
+  require(taps > 0 && stride > 0 && taps * size.width <= INT32_MAX, "bad taps or stride");
+  Call call;
+  const auto input = call.add(x, x.shape());
+  const mx::Shape shape = {x.shape(0), int(divide_up(size.time, stride)), taps * x.shape(2)};
+  return call.schedule({{shape}}, [=, *this](auto in, auto out) {
+    kernels->unfold(*pool, size, input(in), taps, stride, floats(out[0]));
+  })[0];
+}
+
+Arrays Engine::token_shift(const mx::array& x, const mx::array& previous,
+                           const Arrays& mixes) const {
+  const Sequences size = sequences_of(x);
+  const mx::Shape token = {x.shape(0), x.shape(2)};
+  Call call;
+  const auto now = call.add(x, x.shape()), before = call.add(previous, token);
+  std::vector<std::pair<Input<const float>, bool>> shares;
+  for (const mx::array& mix : mixes) {
+    const bool varies = mix.ndim() > 1;
+    shares.emplace_back(call.add(mix, varies ? x.shape() : mx::Shape{x.shape(2)}), varies);
+  }
+  std::vector<Output> outputs(mixes.size(), {x.shape()});
+  outputs.push_back({token});
+  return call.schedule(outputs, [=, *this](auto in, auto out) {
+    std::vector<Mix> bound;
+    bound.reserve(shares.size());
+    for (const auto& [share, varies] : shares) bound.push_back({share(in), varies, floats(*out++)});
+    kernels->token_shift(*pool, size, now(in), before(in), bound.data(), bound.size(),
+                         floats(*out));
+  });
+}
+
+Arrays Engine::keys_values(const mx::array& keys, const mx::array& values, int heads,
+                           bool half) const {
+  const Sequences size = sequences_of(keys);
+  const int batch = size.batch, time = size.time, head = head_size(size.width, heads);
+  const Format format = half ? Format::kFloat16 : Format::kFloat32;
+  const mx::Dtype dtype = half ? mx::float16 : mx::float32;
+  Call call;
+  const auto k = call.add(keys, keys.shape()), v = call.add(values, keys.shape());
+  const std::vector<Output> outputs = {{panels_shape(batch, heads, time, head), dtype},
+                                       {panels_shape(batch, heads, head, time), dtype}};
+  return call.schedule(outputs, [=, *this](auto in, auto out) {
+    const KeysValues to{format,
+                        heads,
+                        time,
+                        head,
+                        static_cast<std::byte*>(out[0]),
+                        static_cast<std::byte*>(out[1])};
+    kernels->keys_values(*pool, batch, k(in), v(in), to);
+  });
+}
+
+mx::array Engine::attention(const mx::array& queries, const mx::array& keys,
+                            const mx::array& values, const MaybeArray& items) const {
+  const Sequences size = sequences_of(queries);
+  require(keys.ndim() == 5 && values.ndim() == 5, "keys and values must come from keys_values");
+  const int count = items ? keys.shape(0) : size.batch, heads = keys.shape(1);
+  const int time = values.shape(3), head = head_size(size.width, heads);
+  require(time > 0 || queries.size() == 0, "there is nothing to attend to");
+  const bool half = keys.dtype() == mx::float16;
+  const mx::Dtype dtype = half ? mx::float16 : mx::float32;
+  Call call;
+  const auto q = call.add(queries, queries.shape());
+  const auto k = call.add<std::byte>(keys, panels_shape(count, heads, time, head), dtype);
+  const auto v = call.add<std::byte>(values, panels_shape(count, heads, head, time), dtype);
+  const auto chosen = call.add<const int32_t>(items, {queries.shape(0)}, mx::int32);
+  return call.schedule({{queries.shape()}}, [=, *this](auto in, auto out) {
+    if (chosen(in)) require_indices(chosen(in), size.batch, count);
+    const KeysValues source{
+        half ? Format::kFloat16 : Format::kFloat32, heads, time, head, k(in), v(in)};
+    kernels->attention(*pool, size, q(in), source, chosen(in), floats(out[0]));
+  })[0];
+}
+
+// Left uninitialised, so that slots that are never used take no memory.
+Arrays Engine::new_cache(int slots, int width) const {
+  require(slots >= 0 && width >= 0, "a cache's size cannot be negative");
+  return Call().schedule({{{slots, width}}, {{slots, width}}}, [](auto, auto) {});
+}
+
+Arrays Engine::cached_attention(const mx::array& queries, const mx::array& keys,
+                                const mx::array& values, int heads, const mx::array& cached_keys,
+                                const mx::array& cached_values, const mx::array& slots,
+                                const mx::array& start) const {
+  const Sequences size = sequences_of(queries);
+  head_size(size.width, heads);
+  require(cached_keys.ndim() == 2 && slots.ndim() == 2, "the cache and the slots have two axes");
+  const mx::Shape room = {cached_keys.shape(0), queries.shape(2)};
+  const int per_row = slots.shape(1);
+  Call call;
+  const auto q = call.add(queries, queries.shape()), k = call.add(keys, queries.shape());
+  const auto v = call.add(values, queries.shape());
+  const int old_keys = call.add(cached_keys, room).index;
+  const int old_values = call.add(cached_values, room).index;
+  const auto table = call.add<const int32_t>(slots, {queries.shape(0), per_row}, mx::int32);
+  const auto first = call.add<const int32_t>(start, {1}, mx::int32);
+  const std::vector<Output> outputs = {
+      {queries.shape()}, {room, mx::float32, old_keys}, {room, mx::float32, old_values}};
+  return call.schedule(outputs, [=, *this](auto in, auto out) {
+    if (size.rows() == 0) return;
+    require_indices(first(in), 1, per_row - size.time + 1);
+    for (Size row = 0; row < size.batch; ++row) {
+      require_indices(table(in) + row * per_row, *first(in) + size.time, room[0]);
+    }
+    const Cache cache{heads, *first(in), per_row, table(in), floats(out[1]), floats(out[2])};
+    kernels->cached_attention(*pool, size, q(in), k(in), v(in), cache, floats(out[0]));
+  });
+}
+
+Arrays Engine::wkv(int version, const std::array<MaybeArray, 8>& sequences,
+                   const std::array<MaybeArray, 5>& weights, const mx::array& state) const {
+  const auto& [r, w, k, v, a, gate, v_first, v_mix] = sequences;
+  const auto& [bonus, k_k, k_a, norm_weight, norm_bias] = weights;
+  require(r && w && k && v && bonus && (version == 4 || (norm_weight && norm_bias)) &&
+              (version < 7 || (a && k_k && k_a && !v_first == !v_mix)),
+          "an input of the recurrence is missing");
+  const Sequences size = sequences_of(*r);
+  const int batch = size.batch, width = size.width, heads = state.ndim() > 1 ? state.shape(1) : 0;
+  const int head = version == 4 ? 0 : head_size(width, heads);
+  const bool w_varies = version >= 7 || (version != 4 && w->ndim() > 1);
+  const mx::Shape cells =
+      version == 4 ? mx::Shape{batch, 3, width} : mx::Shape{batch, heads, head, head};
+
+  Call call;
+  std::array<Input<const float>, 8> s;
+  std::array<Input<const float>, 5> p;
+  for (size_t i = 0; i < s.size(); ++i) {
+    s[i] = call.add(sequences[i], &sequences[i] == &w && !w_varies ? mx::Shape{width} : r->shape());
+  }
+  for (size_t i = 0; i < p.size(); ++i) p[i] = call.add(weights[i], {width});
+  const auto before = call.add(state, cells);
+  const auto kernel = version == 4 ? kernels->wkv4 : version < 7 ? kernels->wkv6 : kernels->wkv7;
+  return call.schedule({{r->shape()}, {cells}}, [=, *this](auto in, auto out) {
+    kernel(*pool, size,
+           {heads, s[0](in), s[1](in), s[2](in), s[3](in), s[4](in), s[5](in), s[6](in), s[7](in),
+            w_varies, p[0](in), p[1](in), p[2](in), p[3](in), p[4](in), before(in), floats(out[0]),
+            floats(out[1])});
+  });
+}
+
+}  // namespace runner

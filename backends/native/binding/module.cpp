@@ -1,0 +1,116 @@
+// The Python module. backends/_native.pyi gives its signatures.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "engine.h"
+#include "program.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace runner;
+
+namespace {
+
+// Weights arrive as NumPy matrices, so that they are read straight from the mapped file.
+template <class T>
+using Host = nb::ndarray<T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+// `bytes` has a row of bytes for each row of weights.
+Dense dense_of(const Host<const uint8_t>& bytes, Format format) {
+  const Size item = bits_of(format) / 8;
+  require(!is_quantized(format) && bytes.shape(1) % item == 0, "expected rows of floats");
+  return {format, Size(bytes.shape(0)), Size(bytes.shape(1)) / item, bytes.data()};
+}
+
+template <class Word, class Short>
+std::pair<Affine, Matrix> affine_of(Host<Word>& words, Host<Short>& scales, Host<Short>& biases,
+                                    Format format) {
+  const Size rows = words.shape(0), inputs = words.shape(1) * 32 / bits_of(format);
+  const Size groups = scales.shape(1);
+  require(is_quantized(format) && groups > 0 && inputs > 0 && inputs % (32 * groups) == 0 &&
+              inputs / groups <= 256,
+          "groups must hold a multiple of 32 weights, up to 256");
+  for (const auto* part : {&scales, &biases}) {
+    require(Size(part->shape(0)) == rows && Size(part->shape(1)) == groups,
+            "expected a scale and a bias for each group");
+  }
+  return {{const_cast<uint32_t*>(words.data()), const_cast<uint16_t*>(scales.data()),
+           const_cast<uint16_t*>(biases.data())},
+          {format, rows, inputs, inputs / groups, nullptr}};
+}
+
+PackedMatrix pack(const Engine& engine, Host<const uint8_t> bytes, Format format) {
+  return engine.pack(dense_of(bytes, format));
+}
+
+PackedMatrix pack_quantized(const Engine& engine, Host<const uint32_t> words,
+                            Host<const uint16_t> scales, Host<const uint16_t> biases,
+                            Format format) {
+  const auto [affine, layout] = affine_of(words, scales, biases, format);
+  return engine.pack_quantized(affine, layout);
+}
+
+void quantize(const Engine& engine, Host<const uint8_t> bytes, Format from, Host<uint32_t> words,
+              Host<uint16_t> scales, Host<uint16_t> biases, Format to) {
+  const Dense dense = dense_of(bytes, from);
+  const auto [affine, layout] = affine_of(words, scales, biases, to);
+  require(layout.outputs == dense.rows && layout.inputs == dense.columns && layout.group == kGroup,
+          "the results do not fit the weights");
+  engine.kernels->quantize(*engine.pool, dense, to, affine);
+}
+
+std::vector<std::string> builds() {
+  std::vector<std::string> names;
+  for (auto build = supported_kernels(); *build; ++build) names.push_back((*build)->name);
+  return names;
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  nb::module_::import_("mlx.core");
+  module.def("builds", builds);
+
+  nb::enum_<Format>(module, "Format")
+      .value("float32", Format::kFloat32)
+      .value("float16", Format::kFloat16)
+      .value("bfloat16", Format::kBfloat16)
+      .value("int8", Format::kInt8)
+      .value("int4", Format::kInt4);
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::kNone)
+      .value("gelu", Activation::kGelu)
+      .value("relu2", Activation::kRelu2)
+      .value("sigmoid", Activation::kSigmoid)
+      .value("silu", Activation::kSilu)
+      .value("tanh", Activation::kTanh);
+
+  nb::class_<PackedMatrix>(module, "PackedMatrix")
+      .def_prop_ro("nbytes", [](const PackedMatrix& packed) { return packed.matrix.bytes(); });
+
+  nb::class_<Engine>(module, "Engine")
+      .def(nb::init<const std::string&, int>())
+      .def("pack", pack)
+      .def("pack_quantized", pack_quantized)
+      .def("quantize", quantize)
+      .def("linears", &Engine::linears, "inputs"_a, "projections"_a, "gate"_a.none(),
+           "residual"_a.none())
+      .def("layer_norm", &Engine::layer_norm, "x"_a, "weight"_a.none(), "bias"_a.none(), "eps"_a)
+      .def("unfold", &Engine::unfold)
+      .def("token_shift", &Engine::token_shift)
+      .def("keys_values", &Engine::keys_values)
+      .def("attention", &Engine::attention, "queries"_a, "keys"_a, "values"_a, "items"_a.none())
+      .def("new_cache", &Engine::new_cache)
+      .def("cached_attention", &Engine::cached_attention)
+      .def("wkv", &Engine::wkv);
+
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<const Arrays&, const Arrays&>())
+      .def_static("placeholders", &Program::placeholders)
+      .def("__call__", &Program::operator());
+}

@@ -1,0 +1,137 @@
+// Attention. Scores exist for only a tile of queries at a time, so they stay in cache.
+#pragma once
+
+#include "linear.h"
+#include "pack.h"
+
+namespace runner {
+namespace {
+
+// Turns scores into weights that are not yet divided by their sum, and returns 1 / that sum.
+// There must be room for whole vectors.
+inline Floats exponentiate(float* scores, Size count, float scale) {
+  const Size padded = round_up(count, kLanes);
+  for (Size at = count; at < padded; ++at) scores[at] = -__builtin_inff();
+  Floats top = load(scores), total = {};
+  for (Size at = kLanes; at < padded; at += kLanes) top = max(top, load(scores + at));
+  top = max_lanes(top);
+  for (Size at = 0; at < padded; at += kLanes) {
+    const Floats weight = exp((load(scores + at) - top) * scale);
+    store(scores + at, weight);
+    total += weight;
+  }
+  return 1.0f / sum_lanes(total);
+}
+
+void keys_values(Pool& pool, Size batch, const float* keys, const float* values,
+                 const KeysValues& to) {
+  const Size size = to.head_size, width = to.heads * size;
+  pool.run(batch * to.heads, [&](Size head) {
+    const Size offset = head / to.heads * to.time * width + head % to.heads * size;
+    for (Size block = 0; block * kBlock < to.time; ++block) {
+      pack_block(keys + offset, width, to.keys_of(head), block);
+    }
+    // Values already have a panel's order: the outputs of one input side by side.
+    with_type(to.format, [&]<class T>(T) {
+      T* panels = reinterpret_cast<T*>(to.values_of(head).data);
+      for (Size t = 0; t < to.time; ++t) {
+        const float* from = values + offset + t * width;
+        for (Size at = 0; at < round_up(size, kBlock); at += kLanes) {
+          const Floats value = at + kLanes <= size ? load(from + at)
+                               : at < size         ? load(from + at, size - at)
+                                                   : Floats{};
+          store(panels + (at / kPanel * to.time + t) * kPanel + at % kPanel, value);
+        }
+      }
+    });
+  });
+}
+
+// Up to kRows queries of one head; `stride` is that of both `queries` and `y`.
+inline void attend(const float* queries, Size stride, Size rows, const Matrix& keys,
+                   const Matrix& values, float* y) {
+  const Size time = keys.outputs, size = keys.inputs;
+  const Size pitch = round_up(time, kBlock) + kPanel;  // so that rows fall in different cache sets
+  auto* scores = reinterpret_cast<float*>(scratch(Scratch::kTask, rows * pitch * sizeof(float)));
+  for (Size at = 0; at < time; at += kBlock) {
+    multiply(queries, stride, rows, keys, at / kBlock, scores + at, pitch);
+  }
+  Floats shares[kRows];
+  for (Size row = 0; row < rows; ++row) {
+    shares[row] = exponentiate(scores + row * pitch, time, 1 / __builtin_sqrtf(size));
+  }
+  for (Size first = 0; first < size; first += kBlock) {
+    alignas(kLine) float sums[kRows * kBlock];
+    multiply(scores, pitch, rows, values, first / kBlock, sums, kBlock);
+    for (Size row = 0; row < rows; ++row) {
+      each_vector(min(kBlock, size - first), [&](Size at, Size n) {
+        store(y + row * stride + first + at, load(sums + row * kBlock + at) * shares[row], n);
+      });
+    }
+  }
+}
+
+void attention(Pool& pool, Sequences in, const float* queries, const KeysValues& source,
+               const int32_t* items, float* y) {
+  const Size parts = divide_up(in.time, kTaskRows);
+  // A head at a time, so that beams of one window find its keys still in cache.
+  pool.run(source.heads * in.batch * parts, [&](Size task) {
+    const Size head = task / parts / in.batch, row = task / parts % in.batch;
+    const Size from = (items ? items[row] : row) * source.heads + head;
+    const Size start = task % parts * kTaskRows, end = min(start + kTaskRows, in.time);
+    for (Size t = start; t < end; t += kRows) {
+      const Size offset = (row * in.time + t) * in.width + head * source.head_size;
+      attend(queries + offset, in.width, min(kRows, end - t), source.keys_of(from),
+             source.values_of(from), y + offset);
+    }
+  });
+}
+
+void cached_attention(Pool& pool, Sequences in, const float* queries, const float* keys,
+                      const float* values, const Cache& cache, float* y) {
+  const Size width = in.width, size = width / cache.heads;
+  const auto slots_of = [&](Size row) { return cache.slots + row / in.time * cache.slots_per_row; };
+  for (Size row = 0; row < in.rows(); ++row) {
+    const Size to = slots_of(row)[cache.start + row % in.time] * width;
+    std::memcpy(cache.keys + to, keys + row * width, width * sizeof(float));
+    std::memcpy(cache.values + to, values + row * width, width * sizeof(float));
+  }
+  // A task takes several heads, to read long runs of each slot.
+  const Size heads = divide_up(cache.heads, in.rows() < 2 * pool.threads() ? pool.threads() : 1);
+  const Size parts = divide_up(cache.heads, heads);
+  pool.run(in.rows() * parts, [&](Size task) {
+    const Size row = task / parts, first = task % parts * heads * size;
+    const Size count = min(heads, cache.heads - first / size);
+    const Size time = cache.start + row % in.time + 1, pitch = round_up(time, kLanes);
+    const int32_t* slots = slots_of(row);
+    const float* query = queries + row * width + first;
+    float* out = y + row * width + first;
+    auto* scores = reinterpret_cast<float*>(scratch(Scratch::kTask, count * pitch * sizeof(float)));
+    for (Size t = 0; t < time; ++t) {
+      const float* key = cache.keys + slots[t] * width + first;
+      for (Size head = 0; head < count; ++head) {
+        scores[head * pitch + t] = sum_over(size, [&](Size at, Size n) {
+          return load(query + head * size + at, n) * load(key + head * size + at, n);
+        })[0];
+      }
+    }
+    for (float* own = scores; own < scores + count * pitch; own += pitch) {
+      const Floats share = exponentiate(own, time, 1 / __builtin_sqrtf(size));
+      for (Size at = 0; at < pitch; at += kLanes) store(own + at, load(own + at) * share);
+    }
+    std::memset(out, 0, count * size * sizeof(float));
+    for (Size t = 0; t < time; ++t) {
+      const float* value = cache.values + slots[t] * width + first;
+      for (Size head = 0; head < count; ++head) {
+        const Floats weight = splat(scores[head * pitch + t]);
+        each_vector(size, [&](Size at, Size n) {
+          at += head * size;
+          store(out + at, fma(weight, load(value + at, n), load(out + at, n)), n);
+        });
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace runner

@@ -1,0 +1,31 @@
+// Compiled once for each instruction set, with RUNNER_BUILD as its name.
+#include "attention.h"
+#include "linear.h"
+#include "pack.h"
+#include "rows.h"
+#include "wkv.h"
+
+#define QUOTE(name) #name
+#define NAME_OF(name) QUOTE(name)
+
+namespace runner {
+
+extern const Kernels RUNNER_BUILD = {
+    .name = NAME_OF(RUNNER_BUILD),
+    .fits = fits,
+    .pack = pack,
+    .quantize = quantize,
+    .pack_quantized = pack_quantized,
+    .linears = linears,
+    .layer_norm = layer_norm,
+    .unfold = unfold,
+    .token_shift = token_shift,
+    .keys_values = keys_values,
+    .attention = attention,
+    .cached_attention = cached_attention,
+    .wkv4 = wkv4,
+    .wkv6 = wkv6,
+    .wkv7 = wkv7,
+};
+
+}  // namespace runner

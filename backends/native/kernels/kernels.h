@@ -1,0 +1,144 @@
+// The kernels' interface. Nothing in this folder knows MLX or Python, so it cross-compiles.
+//
+// Arrays are contiguous and, unless typed otherwise, float32; optional ones may be null. Callers
+// check shapes. A row's result never depends on the other rows or on the number of threads.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "pool.h"
+
+namespace runner {
+
+// Matrices are packed in panels of 16 outputs, so that one input updates a vector of outputs
+// and each output is summed in the order of the inputs, whatever the shape of the product.
+constexpr Size kPanel = 16;
+constexpr Size kBlock = 4 * kPanel;  // outputs are padded to whole blocks
+constexpr Size kGroup = 64;          // weights that share a scale, when we quantise
+constexpr Size kMaxHead = 256;
+
+constexpr Size divide_up(Size a, Size b) { return (a + b - 1) / b; }
+constexpr Size round_up(Size a, Size b) { return divide_up(a, b) * b; }
+
+enum class Format { kFloat32, kFloat16, kBfloat16, kInt8, kInt4 };
+enum class Activation { kNone, kGelu, kRelu2, kSigmoid, kSilu, kTanh };
+
+constexpr bool is_quantized(Format format) { return format >= Format::kInt8; }
+constexpr Size bits_of(Format format) {
+  constexpr Size bits[] = {32, 16, 16, 8, 4};
+  return bits[static_cast<int>(format)];
+}
+
+// A dense panel is [inputs][16]. A quantised one is a run of groups, each of them 16 float16
+// scales, 16 float16 biases, then [words][16] of 32-bit words of levels.
+struct Matrix {
+  Format format;
+  Size outputs, inputs, group;
+  std::byte* data;
+
+  constexpr Size group_bytes() const { return kPanel * (4 + group * bits_of(format) / 8); }
+  constexpr Size panel_bytes() const {
+    return is_quantized(format) ? inputs / group * group_bytes()
+                                : kPanel * inputs * bits_of(format) / 8;
+  }
+  constexpr Size bytes() const { return round_up(outputs, kBlock) / kPanel * panel_bytes(); }
+};
+
+// Unpacked, row-major values in one of the float formats.
+struct Dense {
+  Format format;
+  Size rows, columns;
+  const void* data;
+};
+
+// MLX's affine layout: (rows, words), and float16 (rows, groups).
+struct Affine {
+  uint32_t* words;
+  uint16_t *scales, *biases;
+};
+
+// y = activation(x @ matrix.T + bias) * gate + residual
+struct Linear {
+  Matrix matrix;
+  Activation activation;
+  const float *x, *bias, *gate, *residual;
+  float* y;
+};
+
+struct Sequences {
+  Size batch, time, width;
+  constexpr Size rows() const { return batch * time; }
+};
+
+// For each item and head, the keys packed as a (time, head size) matrix and the values as a
+// (head size, time) one.
+struct KeysValues {
+  Format format;
+  Size heads, time, head_size;
+  std::byte *keys, *values;
+
+  constexpr Matrix keys_of(Size head) const {
+    return nth({format, time, head_size, 0, keys}, head);
+  }
+  constexpr Matrix values_of(Size head) const {
+    return nth({format, head_size, time, 0, values}, head);
+  }
+
+ private:
+  static constexpr Matrix nth(Matrix first, Size index) {
+    first.data += index * first.bytes();
+    return first;
+  }
+};
+
+// Row i's token at position t is in row slots[i][t] of `keys` and `values`.
+struct Cache {
+  Size heads, start, slots_per_row;
+  const int32_t* slots;
+  float *keys, *values;
+};
+
+struct Mix {
+  const float* share;  // (width), or a sequence if `varies`
+  bool varies;
+  float* y;
+};
+
+// The recurrences of backends/recurrences.py; each reads the fields that its version has.
+struct Wkv {
+  Size heads;
+  const float *r, *w, *k, *v, *a, *gate, *v_first, *v_mix;
+  bool w_varies;
+  const float *bonus, *k_k, *k_a, *norm_weight, *norm_bias;  // RWKV-7's r_k is its `bonus`
+  const float* state;
+  float *y, *next_state;
+};
+
+// One instruction set's build of the kernels.
+struct Kernels {
+  const char* name;
+  bool (*fits)(Pool&, const Dense&, Format);
+  void (*pack)(Pool&, const Dense&, const Matrix&);
+  void (*quantize)(Pool&, const Dense&, Format, const Affine&);
+  void (*pack_quantized)(Pool&, const Affine&, const Matrix&);
+  void (*linears)(Pool&, const Linear*, Size count, Size batch, Size time);
+  void (*layer_norm)(Pool&, Size rows, Size width, const float* x, const float* weight,
+                     const float* bias, float eps, float* y);
+  void (*unfold)(Pool&, Sequences, const float* x, Size taps, Size stride, float* y);
+  void (*token_shift)(Pool&, Sequences, const float* x, const float* previous, const Mix*,
+                      Size count, float* last);
+  void (*keys_values)(Pool&, Size batch, const float* keys, const float* values, const KeysValues&);
+  void (*attention)(Pool&, Sequences, const float* queries, const KeysValues&, const int32_t* items,
+                    float* y);
+  void (*cached_attention)(Pool&, Sequences, const float* queries, const float* keys,
+                           const float* values, const Cache&, float* y);
+  void (*wkv4)(Pool&, Sequences, const Wkv&);
+  void (*wkv6)(Pool&, Sequences, const Wkv&);
+  void (*wkv7)(Pool&, Sequences, const Wkv&);
+};
+
+// The builds that this processor can run, fastest first, then a null.
+const Kernels* const* supported_kernels();
+
+}  // namespace runner

@@ -1,0 +1,100 @@
+// Linear layers: shares tiles among the threads, and applies what follows the product.
+#pragma once
+
+#include "memory.h"
+#include "tile.h"
+
+namespace runner {
+namespace {
+
+// A task keeps a block of weights in cache while this many rows pass over it.
+constexpr Size kTaskRows = 16 * kRows;
+constexpr Size kMaxLinears = 16;
+
+// Turns `size` sums, for outputs from `first` on, into one row's results.
+inline void finish(const Linear& linear, const float* sums, Size row, Size first, Size size) {
+  const Size offset = row * linear.matrix.outputs + first;
+  each_vector(size, [&](Size at, Size n) {
+    Floats y = load(sums + at, n);
+    if (linear.bias) y += load(linear.bias + first + at, n);
+    y = activate(linear.activation, y);
+    if (linear.gate) y *= load(linear.gate + offset + at, n);
+    if (linear.residual) y += load(linear.residual + offset + at, n);
+    store(linear.y + offset + at, y, n);
+  });
+}
+
+inline void linear_block(const Linear& linear, ByteRows bytes, Size block, Size row, Size end) {
+  const Matrix& matrix = linear.matrix;
+  alignas(kLine) float sums[kRows * kBlock];
+  for (; row < end; row += kRows) {
+    const Size rows = min(kRows, end - row);
+    if (is_quantized(matrix.format)) {
+      multiply(bytes.from(row, matrix), rows, matrix, block, sums);
+    } else {
+      multiply(linear.x + row * matrix.inputs, matrix.inputs, rows, matrix, block, sums, kBlock);
+    }
+    const Size first = block * kBlock, size = min(kBlock, matrix.outputs - first);
+    for (Size i = 0; i < rows; ++i) finish(linear, sums + i * kBlock, row + i, first, size);
+  }
+}
+
+// Rounds the inputs of the quantised layers. Neighbours with the same input share the result.
+inline void round_inputs(Pool& pool, const Linear* linears, Size count, Size rows, ByteRows* to) {
+  const auto is_new = [&](Size i) {
+    const Matrix& matrix = linears[i].matrix;
+    return is_quantized(matrix.format) && (i == 0 || linears[i].x != linears[i - 1].x ||
+                                           matrix.group != linears[i - 1].matrix.group);
+  };
+  const auto space_for = [&](const Matrix& matrix) {
+    return round_up(rows * (matrix.inputs + matrix.inputs / matrix.group * sizeof(GroupScale)),
+                    kLine);
+  };
+  Size total = 0;
+  for (Size i = 0; i < count; ++i) total += is_new(i) ? space_for(linears[i].matrix) : 0;
+  if (total == 0) return;
+  std::byte* space = scratch(Scratch::kKernel, total);
+  for (Size i = 0; i < count; ++i) {
+    const Matrix& matrix = linears[i].matrix;
+    if (is_new(i)) {
+      to[i] = {reinterpret_cast<int8_t*>(space),
+               reinterpret_cast<GroupScale*>(space + rows * matrix.inputs)};
+      space += space_for(matrix);
+    } else if (i > 0) {
+      to[i] = to[i - 1];
+    }
+  }
+  pool.run_chunked(rows, 8, [&](Size row) {
+    for (Size i = 0; i < count; ++i) {
+      const Matrix& matrix = linears[i].matrix;
+      if (is_new(i)) round_row(linears[i].x + row * matrix.inputs, matrix, to[i].from(row, matrix));
+    }
+  });
+}
+
+void linears(Pool& pool, const Linear* layers, Size count, Size batch, Size time) {
+  if (count > kMaxLinears) {
+    linears(pool, layers + kMaxLinears, count - kMaxLinears, batch, time);
+    count = kMaxLinears;
+  }
+  const Size rows = batch * time;
+  ByteRows bytes[kMaxLinears] = {};
+  round_inputs(pool, layers, count, rows, bytes);
+
+  Size blocks = 0;
+  for (Size i = 0; i < count; ++i) blocks += divide_up(layers[i].matrix.outputs, kBlock);
+  // Runs of blocks stream well, but each thread needs several tasks for them to end together.
+  const Size tasks = blocks * divide_up(rows, kTaskRows);
+  const Size run = min(max(tasks / (8 * pool.threads()), 1), 8);
+  pool.run_chunked(tasks, run, [&](Size task) {
+    const Size row = task / blocks * kTaskRows;
+    Size layer = 0, block = task % blocks;
+    while (block * kBlock >= layers[layer].matrix.outputs) {
+      block -= divide_up(layers[layer++].matrix.outputs, kBlock);
+    }
+    linear_block(layers[layer], bytes[layer], block, row, min(row + kTaskRows, rows));
+  });
+}
+
+}  // namespace
+}  // namespace runner

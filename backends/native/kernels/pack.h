@@ -1,0 +1,146 @@
+// Lays weights out in panels, and quantises them.
+#pragma once
+
+#include "functions.h"
+
+namespace runner {
+namespace {
+
+// Writes [columns][16] from up to 16 rows of `from`; missing rows are zeros.
+template <class From, class To>
+void transpose_panel(const From* from, Size stride, Size rows, Size columns, To* to) {
+  each_vector(columns, [&](Size column, Size count) {
+    for (Size first = 0; first < kPanel; first += kLanes) {
+      Floats tile[kLanes];
+      UNROLL for (Size i = 0; i < kLanes; ++i) {
+        tile[i] = first + i < rows ? load(from + (first + i) * stride + column, count) : Floats{};
+      }
+      transpose(tile);
+      UNROLL for (Size i = 0; i < kLanes; ++i) {
+        if (i < count) store(to + (column + i) * kPanel + first, tile[i]);
+      }
+    }
+  });
+}
+
+// Calls pack(first row, rows, destination) for each panel; those that pad a block have no rows.
+template <class Pack>
+void each_panel(const Matrix& matrix, Size block, const Pack& pack) {
+  for (Size first = block * kBlock; first < (block + 1) * kBlock; first += kPanel) {
+    const Size rows = min(kPanel, max(matrix.outputs - first, 0));
+    pack(rows ? first : 0, rows, matrix.data + first / kPanel * matrix.panel_bytes());
+  }
+}
+
+template <class From>
+void pack_block(const From* from, Size stride, const Matrix& matrix, Size block) {
+  with_type(matrix.format, [&]<class To>(To) {
+    each_panel(matrix, block, [&](Size first, Size rows, std::byte* to) {
+      transpose_panel(from + first * stride, stride, rows, matrix.inputs,
+                      reinterpret_cast<To*>(to));
+    });
+  });
+}
+
+void pack(Pool& pool, const Dense& dense, const Matrix& matrix) {
+  with_type(dense.format, [&]<class From>(From) {
+    pool.run(divide_up(matrix.outputs, kBlock), [&](Size block) {
+      pack_block(static_cast<const From*>(dense.data), dense.columns, matrix, block);
+    });
+  });
+}
+
+// Whether float32 values would lose nothing in `format`.
+bool fits(Pool& pool, const Dense& dense, Format format) {
+  bool lossy = false;
+  with_type(format, [&]<class T>(T) {
+    pool.run_chunked(dense.rows, kBlock, [&](Size row) {
+      if (__atomic_load_n(&lossy, __ATOMIC_RELAXED)) return;
+      const float* values = static_cast<const float*>(dense.data) + row * dense.columns;
+      Floats changed = {};
+      each_vector(dense.columns, [&](Size at, Size count) {
+        T narrow[kLanes];
+        const Floats value = load(values + at, count);
+        store(narrow, value);
+        changed = load(narrow) == value ? changed : splat(1);
+      });
+      if (max_lanes(changed)[0] > 0) __atomic_store_n(&lossy, true, __ATOMIC_RELAXED);
+    });
+  });
+  return !lossy;
+}
+
+// The twin of weights/quantize.py, bit for bit.
+template <class From>
+INLINE void quantize_group(const From* from, Size bits, uint8_t* to, uint16_t& scale_out,
+                           uint16_t& bias_out) {
+  Floats high = load(from), low = high, poison = {};
+  UNROLL for (Size at = 0; at < kGroup; at += kLanes) {
+    const Floats value = load(from + at);
+    high = max(high, value);
+    low = min(low, value);
+    poison += value * 0.0f;  // NaN if any weight is not finite
+  }
+  low = -max_lanes(-low);
+  const Floats top = splat((1 << bits) - 1);
+  const Shorts scale = to_half((max_lanes(high) - low) / top + sum_lanes(poison));
+  const Shorts bias = to_half(low);
+  scale_out = scale[0];
+  bias_out = bias[0];
+  const Floats step = scale[0] ? from_half(scale) : splat(__builtin_inff());
+  uint8_t levels[kGroup];
+  UNROLL for (Size at = 0; at < kGroup; at += kLanes) {
+    const Floats level = (load(from + at) - from_half(bias)) / step;
+    write(levels + at, low_bytes(round_to_int(min(max(level, Floats{}), top))));
+  }
+  if (bits == 8) {
+    std::memcpy(to, levels, kGroup);
+  } else {
+    for (Size i = 0; i < kGroup / 2; ++i) to[i] = levels[2 * i] | levels[2 * i + 1] << 4;
+  }
+}
+
+void quantize(Pool& pool, const Dense& dense, Format format, const Affine& to) {
+  const Size bits = bits_of(format);
+  with_type(dense.format, [&]<class From>(From) {
+    pool.run_chunked(dense.rows * dense.columns / kGroup, 1024, [&](Size group) {
+      quantize_group(static_cast<const From*>(dense.data) + group * kGroup, bits,
+                     reinterpret_cast<uint8_t*>(to.words) + group * kGroup * bits / 8,
+                     to.scales[group], to.biases[group]);
+    });
+  });
+}
+
+// Moves 4-bit levels 0 to 3 of each word to the low halves of its bytes, and 4 to 7 to the high.
+INLINE Words spread_nibbles(Words word) {
+  word = (word & 0xff0000ffu) | (word & 0x0000ff00u) << 8 | (word & 0x00ff0000u) >> 8;
+  return (word & 0xf00ff00fu) | (word & 0x00f000f0u) << 4 | (word & 0x0f000f00u) >> 4;
+}
+
+void pack_quantized(Pool& pool, const Affine& from, const Matrix& matrix) {
+  const Size groups = matrix.inputs / matrix.group;
+  const Size words = matrix.group * bits_of(matrix.format) / 32;  // in a group of one row
+  pool.run(divide_up(matrix.outputs, kBlock), [&](Size block) {
+    each_panel(matrix, block, [&](Size first, Size rows, std::byte* to) {
+      for (Size group = 0; group < groups; ++group, to += matrix.group_bytes()) {
+        const Size source = first * groups + group;
+        auto* header = reinterpret_cast<uint16_t*>(to);
+        for (Size row = 0; row < kPanel; ++row) {
+          header[row] = row < rows ? from.scales[source + row * groups] : 0;
+          header[kPanel + row] = row < rows ? from.biases[source + row * groups] : 0;
+        }
+        // Words travel as floats: they are only moved, never computed with.
+        auto* levels = reinterpret_cast<float*>(header + 2 * kPanel);
+        transpose_panel(reinterpret_cast<const float*>(from.words + source * words), groups * words,
+                        rows, words, levels);
+        if (matrix.format == Format::kInt8) continue;
+        for (Size at = 0; at < words * kPanel; at += kLanes) {
+          write(levels + at, spread_nibbles(read<Words>(levels + at)));
+        }
+      }
+    });
+  });
+}
+
+}  // namespace
+}  // namespace runner

@@ -1,0 +1,128 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import runner
+from runner.backends import accelerate, open_backend
+from runner.backends.types import Wkv7Inputs, Wkv7Weights
+from runner.models.layers import LayerNorm, Linear
+from runner.weights.quantize import dense, quantize
+from support.kernel_cases import CASES, Bench, exact
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8", "int4"])
+def test_a_row_has_the_same_bits_alone_and_in_any_batch(open_native, precision):
+    bench = Bench(open_native(precision))
+    layer = Linear(bench.backend, bench.host(150, 192), bench.host(150), "gelu")
+    x = bench.array(111, 1, 192)
+    whole = np.array(layer(x))
+    for rows in range(1, 15):
+        np.testing.assert_array_equal(layer(x[97 : 97 + rows]), whole[97 : 97 + rows])
+
+
+def test_no_result_depends_on_the_number_of_threads(open_native):
+    one, five = open_native(threads=1), open_native(threads=5)
+    for case in CASES.values():
+        for (alone, _), (shared, _) in zip(case(Bench(one)), case(Bench(five)), strict=True):
+            np.testing.assert_array_equal(alone, shared)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_integer_products_are_exact_on_inputs_that_fit_in_bytes(open_native, bits):
+    bench = Bench(open_native(f"int{bits}"))
+    x = bench.random.integers(-127, 128, (7, 128)).astype(float)
+    x[:, ::64], x[0], x[1] = 127, 127, -127  # the sums that could overflow 16 bits
+    weight = bench.host(70, 128)
+    weight[:2] = [[1], [-1]]
+    weight[:2, ::64] *= -1
+    expected = x @ dense(quantize(weight, bits)).astype(float).T
+    y = Linear(bench.backend, weight)(mx.array(x, mx.float32))
+    np.testing.assert_allclose(y, expected, atol=1e-6 * np.abs(expected).max())
+
+
+def test_float32_weights_are_halved_only_where_that_loses_nothing(open_native):
+    bench = Bench(open_native())
+    weight = bench.host(64, 64).astype(np.float16).astype(np.float32)
+    assert bench.backend.pack(weight).nbytes == weight.nbytes // 2
+    weight[63, 63] = np.nextafter(weight[63, 63], np.float32(9))
+    assert bench.backend.pack(weight).nbytes == weight.nbytes
+
+
+def test_a_compiled_graph_gives_the_bits_of_the_plain_one(open_native):
+    bench = Bench(open_native())
+    layers = [Linear(bench.backend, bench.host(48, 48, scale=0.2), None, "tanh") for _ in range(6)]
+    norm = LayerNorm(bench.backend, bench.host(48))
+
+    def graph(x, other):
+        kept = layers[0](x)  # read again at the end, so its memory must not be reused
+        for layer in layers[1:]:
+            x = layer(norm(x), other, x)
+        return [layers[0](x, residual=kept), x]
+
+    compiled = bench.backend.compile(graph)
+    for time in [1, 40, 1, 3]:
+        x = bench.array(2, time, 48)
+        for inputs in [(x, x), (x, bench.array(48, time, 2).T)]:
+            np.testing.assert_array_equal(exact(*compiled(*inputs)), exact(*graph(*inputs)))
+
+
+def test_a_graph_with_a_stock_operation_is_refused(open_native):
+    backend = open_native()
+    with pytest.raises(ValueError, match="only kernels"):
+        backend.compile(lambda x: [LayerNorm(backend)(x + 1)])(mx.zeros((1, 4)))
+
+
+def _misuses(backend):
+    x, z = mx.zeros((1, 2, 8)), mx.zeros
+    layer, source = Linear(backend, np.ones((4, 8))), backend.keys_values(x, x, 2)
+    weights = Wkv7Weights(*[z(8)] * 5)
+
+    def cached(slots, start):
+        cache = backend.new_cache(4, 8)
+        return backend.cached_attention(x, x, x, 2, cache, mx.array([slots]), mx.array([start]))[0]
+
+    yield lambda: layer(z((2, 9)))
+    yield lambda: layer(x, residual=z((3, 4)))
+    yield lambda: backend.layer_norm(x, z(7), None, 1e-5)
+    yield lambda: backend.token_shift(x, z((2, 8)), [z(8)])
+    yield lambda: backend.token_shift(x, z((1, 8)), [z((1, 1, 8))])
+    yield lambda: backend.keys_values(x, z((1, 3, 8)), 2)
+    yield lambda: backend.keys_values(x, x, 3)
+    yield lambda: backend.attention(z((2, 1, 8)), source)
+    yield lambda: backend.attention(z((1, 1, 16)), source)
+    yield lambda: backend.attention(x, source, mx.array([1]))
+    yield lambda: backend.wkv7(Wkv7Inputs(*[x] * 6), weights, z((1, 2, 4, 5)))
+    yield lambda: backend.wkv7(Wkv7Inputs(*[x] * 7), weights, z((1, 2, 4, 4)))
+    yield lambda: cached([0, 4], 0)
+    yield lambda: cached([0, -1], 0)
+    yield lambda: cached([0, 1], 1)
+
+
+def test_shapes_and_indices_are_checked_before_memory_is_touched(open_native):
+    for misuse in _misuses(open_native()):
+        with pytest.raises((ValueError, RuntimeError)):
+            mx.eval(misuse())
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    def fail(name):
+        raise ModuleNotFoundError(name)
+
+    monkeypatch.setattr(accelerate, "import_module", fail)
+    accelerate._extension.cache_clear()
+    yield
+    accelerate._extension.cache_clear()
+
+
+def test_without_the_kernels_accelerate_says_how_to_get_them(no_kernels):
+    with pytest.raises(runner.BackendError, match=r"install a C\+\+20 compiler"):
+        open_backend("accelerate")
+
+
+def test_without_the_kernels_auto_warns_and_uses_cpu(no_kernels):
+    if sum(status.available for status in runner.list_backends()) > 1:
+        pytest.skip("auto takes this machine's GPU")
+    with pytest.warns(runner.RunnerWarning, match="slow cpu backend") as caught:
+        assert open_backend().name == "cpu"
+    assert len(caught) == 1
