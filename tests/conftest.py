@@ -1,4 +1,5 @@
 import io
+import os
 import sys
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import pytest
 import runner
 from runner.cli import run
 from support import fixture_folder
+from support.hub import serving
 
 PRESENT = [status.name for status in runner.list_backends() if status.available]
 
@@ -25,6 +27,26 @@ def speech_fixtures():
 @pytest.fixture(scope="session")
 def rwkv_fixtures():
     return fixture_folder("rwkv")
+
+
+@pytest.fixture(scope="session")
+def whisper_tiny():
+    """What to pass as the model to get Whisper tiny's real weights."""
+    from runner.weights.whisper import open_whisper
+
+    model = os.environ.get("RUNNER_TEST_WHISPER", "tiny")
+    try:
+        open_whisper(model)
+    except runner.ModelError as error:
+        pytest.skip(f"Whisper tiny cannot be had: {error}")
+    return model
+
+
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    """A stand-in for the Hub with no repos yet, and an empty cache."""
+    with serving(tmp_path_factory.mktemp("home"), monkeypatch) as server:
+        yield server
 
 
 class Result(NamedTuple):

@@ -1,0 +1,155 @@
+"""A batch of windows that the encoder has heard, and the questions put to the decoder about it."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runner.models.whisper.beams import beam_search
+from runner.models.whisper.network import WhisperNetwork
+from runner.models.whisper.options import Options
+from runner.models.whisper.rows import DecoderRows
+from runner.models.whisper.rules import Rules
+from runner.models.whisper.search import Hypothesis, Search, log_softmax_at, require_finite, sample
+from runner.models.whisper.tape import Floats
+from runner.models.whisper.vocabulary import Vocabulary
+
+# OpenAI's thresholds.
+TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+MAX_COMPRESSION_RATIO = 2.4
+MIN_AVG_LOGPROB = -1.0
+MAX_NO_SPEECH_PROB = 0.6
+
+
+class Guess(NamedTuple):
+    language: str
+    probability: float
+    no_speech_prob: float
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A window's tokens, and how far to trust them."""
+
+    tokens: tuple[int, ...]  # a loop is cut back to its first round
+    ended: bool  # by the model's choice, not by a loop or the token limit
+    looped: bool
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+    @property
+    def repetitive(self) -> bool:
+        return self.looped or self.compression_ratio > MAX_COMPRESSION_RATIO
+
+    @property
+    def silent(self) -> bool:
+        return self.no_speech_prob > MAX_NO_SPEECH_PROB and self.avg_logprob < MIN_AVG_LOGPROB
+
+    @property
+    def doubtful(self) -> bool:
+        return not self.silent and (self.repetitive or self.avg_logprob < MIN_AVG_LOGPROB)
+
+
+class Hearing:
+    """Runs the encoder once on (windows, frames, bins), for all that is then asked of it."""
+
+    def __init__(self, network: WhisperNetwork, vocabulary: Vocabulary, mel: Floats) -> None:
+        self.decoder, self.vocabulary = network.decoder, vocabulary
+        self.features = network.encoder(mel)
+        self._audio = self.decoder.listen(self.features)
+
+    def rows(self, windows: Sequence[int], capacity: int = 0) -> DecoderRows:
+        return DecoderRows(self.decoder, self._audio, windows, capacity)
+
+    def guess_language(self, window: int) -> Guess:
+        vocabulary = self.vocabulary
+        stream = self.rows([window]).feed([[vocabulary.start]])
+        logits = np.asarray(self.decoder.logits(stream))[:, 0]
+        require_finite([logits.sum()])
+        among = logits[:, list(vocabulary.languages.values())]
+        best = among.argmax(axis=-1, keepdims=True)
+        return Guess(
+            list(vocabulary.languages)[best.item()],
+            np.exp(log_softmax_at(np, among, best)).item(),
+            np.exp(log_softmax_at(np, logits, np.array([[vocabulary.no_speech]]))).item(),
+        )
+
+    def read(
+        self, prompts: Sequence[Sequence[int]], places: Sequence[int], options: Options
+    ) -> list[Reading]:
+        """Decode each window after its prompt, trying doubtful ones at higher temperatures.
+
+        Prompts are equally long. A window's draws depend only on the seed and on its place.
+        """
+        attempts: list[list[Reading]] = [[] for _ in prompts]
+        pending = list(range(len(prompts)))
+        for attempt, temperature in enumerate(TEMPERATURES if options.fallback else [0.0]):
+            seeds = [(options.seed, places[window], attempt) for window in pending]
+            ids = np.array(prompts)[pending]
+            # Logits may hold NaN, which is reported once it reaches a probability.
+            with self.decoder.backend.active(), np.errstate(all="ignore"):
+                readings = self._attempt(pending, ids, temperature, seeds, options)
+            for window, reading in zip(pending, readings, strict=True):
+                attempts[window].append(reading)
+            pending = [window for window in pending if attempts[window][-1].doubtful]
+            if not pending:
+                break
+        return [_choose(readings) for readings in attempts]
+
+    def _attempt(
+        self,
+        windows: list[int],
+        prompts: NDArray[np.int64],
+        temperature: float,
+        seeds: Sequence[Sequence[int]],
+        options: Options,
+    ) -> list[Reading]:
+        vocabulary, xp = self.vocabulary, self.decoder.backend.xp
+        width = 1 if temperature else options.beam_size or 1
+        rows = self.rows(windows, len(windows) * width)
+        stream = rows.feed(prompts)
+        context = len(self.decoder.positions)
+        search = Search(
+            rows,
+            Rules(vocabulary, xp),
+            limit=min(context // 2, context + 1 - rows.length),  # the last one is never fed
+            cut_loops=options.vad or options.fallback,
+        )
+        after_start = prompts[0].tolist().index(vocabulary.start) + 1
+        marker = xp.array([[vocabulary.no_speech]] * len(windows))
+        no_speech = xp.exp(log_softmax_at(xp, search.scores(stream[:, :after_start]), marker))
+        if width > 1:
+            found = beam_search(search, stream, width)
+        else:
+            found = sample(search, stream, temperature, seeds)
+        chances = no_speech[:, 0].tolist()
+        require_finite(chances)
+        return [self._judge(*pair, temperature) for pair in zip(found, chances, strict=True)]
+
+    def _judge(self, found: Hypothesis, no_speech_prob: float, temperature: float) -> Reading:
+        text = self.vocabulary.decode(found.tokens).strip().encode()
+        tokens = found.tokens
+        if found.looped:
+            spoken = [at for at, token in enumerate(tokens) if token < self.vocabulary.end]
+            tokens = tokens[: spoken[-found.looped]]
+        return Reading(
+            tokens,
+            found.ended,
+            found.looped > 0,
+            temperature,
+            avg_logprob=found.logprob / (len(found.tokens) + 1),
+            compression_ratio=len(text) / len(zlib.compress(text)),
+            no_speech_prob=no_speech_prob,
+        )
+
+
+def _choose(attempts: Sequence[Reading]) -> Reading:
+    """The one that passed, or else the most probable of those that do not repeat themselves."""
+    if not attempts[-1].doubtful:
+        return attempts[-1]
+    return max(attempts, key=lambda reading: (not reading.repetitive, reading.avg_logprob))

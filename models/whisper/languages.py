@@ -1,0 +1,35 @@
+"""The languages that Whisper has tokens for."""
+
+from runner.errors import UsageError
+
+_TABLE = """
+af:afrikaans am:amharic ar:arabic as:assamese az:azerbaijani ba:bashkir be:belarusian
+bg:bulgarian bn:bengali bo:tibetan br:breton bs:bosnian ca:catalan cs:czech cy:welsh da:danish
+de:german el:greek en:english es:spanish et:estonian eu:basque fa:persian fi:finnish fo:faroese
+fr:french gl:galician gu:gujarati ha:hausa haw:hawaiian he:hebrew hi:hindi hr:croatian
+ht:haitian_creole hu:hungarian hy:armenian id:indonesian is:icelandic it:italian ja:japanese
+jw:javanese ka:georgian kk:kazakh km:khmer kn:kannada ko:korean la:latin lb:luxembourgish
+ln:lingala lo:lao lt:lithuanian lv:latvian mg:malagasy mi:maori mk:macedonian ml:malayalam
+mn:mongolian mr:marathi ms:malay mt:maltese my:myanmar ne:nepali nl:dutch nn:nynorsk
+no:norwegian oc:occitan pa:punjabi pl:polish ps:pashto pt:portuguese ro:romanian ru:russian
+sa:sanskrit sd:sindhi si:sinhala sk:slovak sl:slovenian sn:shona so:somali sq:albanian
+sr:serbian su:sundanese sv:swedish sw:swahili ta:tamil te:telugu tg:tajik th:thai tk:turkmen
+tl:tagalog tr:turkish tt:tatar uk:ukrainian ur:urdu uz:uzbek vi:vietnamese yi:yiddish yo:yoruba
+yue:cantonese zh:chinese
+"""
+# Code: English name.
+LANGUAGES = dict(entry.replace("_", " ").split(":") for entry in _TABLE.split())
+UNSPACED = frozenset({"ja", "lo", "my", "th", "yue", "zh"})  # written with no space between words
+
+_CODES = {name: code for code, name in LANGUAGES.items()} | {"burmese": "my", "mandarin": "zh"}
+
+
+def language_code(language: str) -> str:
+    """The code for a code, an English name, or a locale such as `pt-BR`."""
+    name = language.strip().lower()
+    code = _CODES.get(name, name.replace("_", "-").partition("-")[0])
+    if code not in LANGUAGES:
+        raise UsageError(
+            f"unknown language {language!r}; give a code such as de, or a name such as German"
+        )
+    return code
