@@ -1,0 +1,1 @@
+"""Many recordings to many transcripts: the plan, the journals, and running here or on Ray."""

@@ -1,0 +1,118 @@
+"""A run over many jobs, in which one that fails does not stop the rest."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import Protocol
+
+from runner.errors import OutputError, UsageError
+from runner.jobs.journal import forget
+from runner.jobs.outputs import Output, Settings
+from runner.jobs.plan import Job
+from runner.jobs.worker import Step, Window, Worker
+from runner.transcripts import Summary
+
+
+class Observer(Protocol):
+    """Whoever shows the run."""
+
+    def emit(self, text: str) -> None:
+        """Part of a transcript that goes to standard output."""
+
+    def started(self, job: Job, share: float) -> None:
+        """`share` of it was done by an earlier run."""
+
+    def loaded(self) -> None:
+        """A model is ready, for the first time."""
+
+    def advanced(self, job: Job, share: float | None) -> None: ...
+
+    def finished(self, job: Job, summary: Summary | None) -> None:
+        """None if it was done by an earlier run."""
+
+    def failed(self, job: Job, error: Exception) -> None: ...
+
+
+class Batch:
+    """Hands out jobs and records their steps. Leaving it keeps the journals of unfinished work."""
+
+    def __init__(self, jobs: Iterable[Job], settings: Settings, observer: Observer) -> None:
+        self.settings = settings
+        self.waiting = deque(jobs)
+        self.failures = 0
+        self._observer = observer
+        self._outputs = [job.output for job in self.waiting if job.output]
+        self._open: set[Output] = set()
+        self._loaded = False
+
+    def __enter__(self) -> "Batch":
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        for output in self._open:
+            output.close()
+        if not (error_type or self.failures or self.settings.resume):
+            for path in self._outputs:  # nothing is left to resume, and nobody asked to
+                forget(path)
+
+    def take(self) -> Output | None:
+        """The next job that needs the model."""
+        while self.waiting:
+            job = self.waiting.popleft()
+            try:
+                output = Output(job, self.settings, self._observer.emit)
+            except Exception as error:
+                self._fail(job, error)
+                continue
+            if not output.done:
+                self._open.add(output)
+                self._observer.started(job, (output.last.share or 0.0) if output.last else 0.0)
+                return output
+            output.close()
+            self._observer.finished(job, None)
+        return None
+
+    def model_is_ready(self) -> None:
+        if not self._loaded:
+            self._loaded = True
+            self._observer.loaded()
+
+    def record(self, output: Output, step: Step) -> None:
+        if isinstance(step, Window):
+            output.add(step)
+            self._observer.advanced(output.job, step.share)
+        else:
+            output.finish(step)
+            self._open.remove(output)
+            self._observer.finished(output.job, step)
+
+    def is_open(self, output: Output) -> bool:
+        return output in self._open
+
+    @contextmanager
+    def guard(self, output: Output) -> Iterator[None]:
+        """An error inside ends this job alone."""
+        try:
+            yield
+        except Exception as error:
+            output.close()
+            self._open.discard(output)
+            self._fail(output.job, error)
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        lost_stdout = job.output is None and isinstance(error, OutputError)
+        if lost_stdout or isinstance(error, UsageError | BrokenPipeError):
+            raise error  # every other job would meet it too
+        self.failures += 1
+        self._observer.failed(job, error)
+
+
+def run_here(batch: Batch) -> None:
+    worker = Worker(batch.settings.loading, batch.settings.decoding)
+    while output := batch.take():
+        worker.load()  # outside the guard: without a model no job can be done
+        batch.model_is_ready()
+        steps = worker.steps(output.job.source, output.last.resume if output.last else None)
+        with batch.guard(output), closing(steps):
+            for step in steps:
+                batch.record(output, step)

@@ -1,0 +1,166 @@
+"""The record from which an interrupted transcript is taken up. docs/whisper.md has the format."""
+
+import errno
+import fcntl
+import hashlib
+import json
+import math
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from runner.errors import InputError, OutputError
+from runner.files import atomic_write
+from runner.jobs.worker import Window
+from runner.models.whisper.segments import Segment, Word
+
+FORMAT, VERSION = "runner-journal", 1
+FOLDER = ".runner-resume"
+_MAX_LINE = 1 << 22  # bytes; a window's line is under 100 kB
+_DONE = {"done": True}
+_SAMPLED = 1 << 16  # bytes hashed at each of three places in an input
+
+
+def fingerprint(path: str) -> dict[str, Any]:
+    """Tells a changed file without reading all of it, which for an archive would take hours."""
+    with Path(path).open("rb", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        last = max(status.st_size - _SAMPLED, 0)
+        samples = (os.pread(file.fileno(), _SAMPLED, at) for at in (0, last // 2, last))
+        digest = hashlib.sha256(b"".join(samples)).hexdigest()
+    return {"size": status.st_size, "mtime_ns": status.st_mtime_ns, "sha256": digest}
+
+
+def journal_path(output: str) -> Path:
+    target = Path(output)
+    name = os.fsencode(target.name)
+    short = target.name if len(name) <= 200 else hashlib.sha256(name).hexdigest()
+    return target.parent / FOLDER / f"{short}.journal"
+
+
+def forget(output: str) -> None:
+    """Remove an output's journal, and the folder with the last one."""
+    with suppress(OSError):
+        journal_path(output).unlink()
+        journal_path(output).parent.rmdir()
+
+
+class Journal:
+    """One output's journal, locked while open. It is not changed until a window is added.
+
+    `basis` is all that the transcript depends on; a journal with another basis counts for nothing.
+    """
+
+    def __init__(self, output: str, basis: dict[str, Any]) -> None:
+        self._output = output
+        self._path = journal_path(output)
+        self._header = json.dumps({"format": FORMAT, "version": VERSION, **basis}).encode() + b"\n"
+        self._sound = 0  # bytes that count; what follows is torn or stale
+        self.last: Window | None = None
+        self.done = False
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = self._path.open("a+b", buffering=0)
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # a file system that has no locks goes without
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                self._file.close()
+                raise OutputError(f"another run is writing {output}; wait or stop it") from None
+
+    def recover(self) -> None:
+        """Take up what an earlier run left, as far as it is sound."""
+        for entry, end in self._entries():
+            if entry is None:
+                self.done = Path(self._output).is_file()
+            else:
+                self.last, self._sound = entry, end
+
+    def add(self, window: Window) -> None:
+        data = (b"" if self._sound else self._header) + _line(asdict(window))
+        self._file.truncate(self._sound)
+        written = 0
+        while written < len(data):  # a filling disk takes part of it, and then raises
+            written += self._file.write(data[written:])
+        self._sound += written
+        self.last = window
+
+    def segments(self) -> Iterator[Segment]:
+        reached = 0
+        for window, end in self._entries() if self._sound else ():
+            yield from window.segments if window else ()
+            if (reached := end) == self._sound:
+                break
+        if reached != self._sound:
+            raise OutputError(f"{self._path} was changed during the run; run again")
+
+    def finish(self) -> None:
+        """The output is in place: keep only what it was made from."""
+        with atomic_write(self._path) as file:
+            file.write(self._header + _line(_DONE))
+        self.done = True
+
+    def close(self) -> None:
+        if not self.done and not os.fstat(self._file.fileno()).st_size:
+            forget(self._output)
+        self._file.close()
+
+    def _entries(self) -> Iterator[tuple[Window | None, int]]:
+        """Each sound line's window, or None for the mark of a finished output, and its end."""
+        with open(self._file.fileno(), "rb", closefd=False) as file:
+            file.seek(0)
+            if (header := file.readline(_MAX_LINE)) != self._header:
+                self._refuse_newer(header)
+                return
+            with suppress(ValueError, TypeError, KeyError, OverflowError, RecursionError):
+                while (line := file.readline(_MAX_LINE)) == _checked(line[9:-1]):
+                    entry = json.loads(line[9:])
+                    yield None if entry == _DONE else _window(entry), file.tell()
+
+    def _refuse_newer(self, header: bytes) -> None:
+        with suppress(ValueError, TypeError, KeyError, RecursionError):
+            stated = json.loads(header)
+            if stated["format"] == FORMAT and stated["version"] > VERSION:
+                raise InputError(
+                    f"{self._path} is from a newer runner (version {stated['version']} of the "
+                    f"journal; this reads {VERSION}).\nUpgrade, or leave out --resume."
+                )
+
+
+def _line(entry: dict[str, Any]) -> bytes:
+    return _checked(json.dumps(entry, allow_nan=False).encode())
+
+
+def _checked(text: bytes) -> bytes:
+    return b"%08x %s\n" % (zlib.crc32(text), text)
+
+
+def _window(entry: Any) -> Window:
+    """Raises on anything but the shape that `add` writes."""
+    share = entry["share"]
+    if not isinstance(entry["resume"], dict) or not (share is None or 0 <= share <= 1):
+        raise ValueError
+    segments = []
+    for stored in entry["segments"]:
+        tokens, words = tuple(stored["tokens"]), stored["words"]
+        if not all(type(token) is int for token in tokens):
+            raise ValueError
+        words = None if words is None else tuple(_typed(Word(**word)) for word in words)
+        segments.append(_typed(Segment(**{**stored, "tokens": tokens, "words": words})))
+    return Window(segments, entry["resume"], share)
+
+
+_Record = TypeVar("_Record", Segment, Word)
+
+
+def _typed(record: _Record) -> _Record:
+    for field in fields(record):
+        value = getattr(record, field.name)
+        if field.type is str and not isinstance(value, str):
+            raise ValueError
+        if field.type in (int, float) and not math.isfinite(value * 1000.0):  # as milliseconds too
+            raise ValueError
+    return record
