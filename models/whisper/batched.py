@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from runner.models.whisper.cues import Cue, split_cues
-from runner.models.whisper.hearing import Reading
+from runner.models.whisper.hearing import Reading, Request
 from runner.models.whisper.network import AUDIO_POSITIONS
 from runner.models.whisper.packing import LIVE, RECORDED, pack
 from runner.models.whisper.segments import Segment
@@ -82,7 +82,11 @@ def _decode(transcriber: Transcriber, work: Sequence[tuple[_Job, Window]]) -> No
     hearing = transcriber.hear([w.mel(transcriber.network.encoder.mel_bins) for _, w in work])
     languages = [job.language for job, _ in work if job.language]
     languages = languages or transcriber.languages(hearing, len(work), LANGUAGE_CONFIDENCE)
-    readings = transcriber.read(hearing, languages, [window.start for _, window in work])
+    requests = [
+        Request(transcriber.prompt(language), window.start, window.speech_until(LEAST_REST_IF_OPEN))
+        for language, (_, window) in zip(languages, work, strict=True)
+    ]
+    readings = transcriber.read(hearing, requests)
     for index, (job, window) in enumerate(work):
         job.language, reading = languages[index], readings[index]
         cues, job.left = _sort_out(transcriber, window, reading)
@@ -101,7 +105,9 @@ def _sort_out(
     complete = reading.ended and cues[-1].closed
     rest = None
     if closed := [cue for cue in cues if cue.closed]:
-        rest = window.rest(closed[-1].end, LEAST_REST_IF_CLOSED if complete else LEAST_REST_IF_OPEN)
+        heard = closed[-1].end
+        if heard < window.speech_until(LEAST_REST_IF_CLOSED if complete else LEAST_REST_IF_OPEN):
+            rest = window.after(heard)
         if rest or reading.looped:
             cues = closed
     # What starts after the window's end was heard in the padding.

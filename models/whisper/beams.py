@@ -5,7 +5,6 @@ import math
 import mlx.core as mx
 import numpy as np
 
-from runner.models.whisper.rules import History
 from runner.models.whisper.search import Hypothesis, Search, log_softmax_at, require_finite
 
 Choice = tuple[float, int, int, float]  # the total, the row, a token, and its log-probability
@@ -52,9 +51,9 @@ def beam_search(search: Search, stream: mx.array, width: int) -> list[Hypothesis
     """Each row's best tokens after the prompt that gave `stream`."""
     rows, rules, xp = search.rows, search.rules, search.rules.xp
     windows = [_Beams(search, width) for _ in range(stream.shape[0])]
-    history: History | None = None
-    for left in reversed(range(search.limit)):
-        allowed = rules.apply(search.scores(stream), history)
+    history = search.history
+    for step in range(search.limit):
+        allowed = rules.apply(search.scores(stream), history, first=step == 0)
         # One more than the width, since one of them may be the end token.
         best = xp.argpartition(-allowed, width, axis=-1)[:, : width + 1]
         logprobs, tokens = log_softmax_at(xp, allowed, best).tolist(), best.tolist()
@@ -65,10 +64,10 @@ def beam_search(search: Search, stream: mx.array, width: int) -> list[Hypothesis
             own = slice(first, first + len(beams.open))
             parents += [first + parent for parent in beams.step(tokens[own], logprobs[own])]
             first = own.stop
-        if not parents or not left:
+        if not parents or step == search.limit - 1:
             break
         chosen = np.array([one.tokens[-1] for beams in windows for one in beams.open], np.int32)
-        history = rules.advance(history and history.select(xp.array(parents)), xp.array(chosen))
+        history = rules.advance(history.select(xp.array(parents)), xp.array(chosen))
         rows.select(parents)
         stream = rows.feed(chosen[:, None])
     return [beams.best() for beams in windows]

@@ -1,12 +1,11 @@
 """A batch of windows that the encoder has heard, and the questions put to the decoder about it."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from runner.models.whisper.beams import beam_search
 from runner.models.whisper.network import WhisperNetwork
@@ -22,6 +21,14 @@ TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 MAX_COMPRESSION_RATIO = 2.4
 MIN_AVG_LOGPROB = -1.0
 MAX_NO_SPEECH_PROB = 0.6
+
+
+class Request(NamedTuple):
+    """How to decode one window."""
+
+    prompt: list[int]  # equally long for all the windows of a batch
+    start: int  # the sample it starts at, which seeds its draws
+    speech_until: float  # seconds before which more speech is known to follow; 0 if unknown
 
 
 class Guess(NamedTuple):
@@ -79,53 +86,46 @@ class Hearing:
             np.exp(log_softmax_at(np, logits, np.array([[vocabulary.no_speech]]))).item(),
         )
 
-    def read(
-        self, prompts: Sequence[Sequence[int]], places: Sequence[int], options: Options
-    ) -> list[Reading]:
-        """Decode each window after its prompt, trying doubtful ones at higher temperatures.
-
-        Prompts are equally long. A window's draws depend only on the seed and on its place.
-        """
-        attempts: list[list[Reading]] = [[] for _ in prompts]
-        pending = list(range(len(prompts)))
-        for attempt, temperature in enumerate(TEMPERATURES if options.fallback else [0.0]):
-            seeds = [(options.seed, places[window], attempt) for window in pending]
-            ids = np.array(prompts)[pending]
+    def read(self, requests: Sequence[Request], options: Options) -> list[Reading]:
+        """Decode each window, trying the doubtful ones again at higher temperatures."""
+        attempts: list[list[Reading]] = [[] for _ in requests]
+        pending = dict(enumerate(requests))
+        for attempt in range(len(TEMPERATURES) if options.fallback else 1):
             # Logits may hold NaN, which is reported once it reaches a probability.
             with self.decoder.backend.active(), np.errstate(all="ignore"):
-                readings = self._attempt(pending, ids, temperature, seeds, options)
-            for window, reading in zip(pending, readings, strict=True):
+                readings = self._attempt(pending, attempt, options)
+            for window, reading in zip(list(pending), readings, strict=True):
                 attempts[window].append(reading)
-            pending = [window for window in pending if attempts[window][-1].doubtful]
+                if not reading.doubtful:
+                    del pending[window]
             if not pending:
                 break
         return [_choose(readings) for readings in attempts]
 
     def _attempt(
-        self,
-        windows: list[int],
-        prompts: NDArray[np.int64],
-        temperature: float,
-        seeds: Sequence[Sequence[int]],
-        options: Options,
+        self, requests: Mapping[int, Request], attempt: int, options: Options
     ) -> list[Reading]:
         vocabulary, xp = self.vocabulary, self.decoder.backend.xp
+        prompts, starts, speech_until = zip(*requests.values(), strict=True)
+        temperature = TEMPERATURES[attempt]
         width = 1 if temperature else options.beam_size or 1
-        rows = self.rows(windows, len(windows) * width)
+        rows = self.rows(list(requests), len(requests) * width)
         stream = rows.feed(prompts)
-        context = len(self.decoder.positions)
+        rules, context = Rules(vocabulary, xp), len(self.decoder.positions)
         search = Search(
             rows,
-            Rules(vocabulary, xp),
+            rules,
+            rules.begin(speech_until),
             limit=min(context // 2, context + 1 - rows.length),  # the last one is never fed
             cut_loops=options.vad or options.fallback,
         )
-        after_start = prompts[0].tolist().index(vocabulary.start) + 1
-        marker = xp.array([[vocabulary.no_speech]] * len(windows))
+        after_start = prompts[0].index(vocabulary.start) + 1
+        marker = xp.array([[vocabulary.no_speech]] * len(requests))
         no_speech = xp.exp(log_softmax_at(xp, search.scores(stream[:, :after_start]), marker))
         if width > 1:
             found = beam_search(search, stream, width)
         else:
+            seeds = [(options.seed, start, attempt) for start in starts]
             found = sample(search, stream, temperature, seeds)
         chances = no_speech[:, 0].tolist()
         require_finite(chances)

@@ -35,6 +35,7 @@ class Search:
 
     rows: DecoderRows  # one for each window, with its prompt read
     rules: Rules
+    history: History  # before the first token
     limit: int  # the most tokens to choose
     cut_loops: bool
 
@@ -68,9 +69,10 @@ def sample(
     found = [Hypothesis() for _ in seeds]
     active = list(range(len(found)))
     logits = search.scores(stream)
-    history: History | None = None
-    for left in reversed(range(search.limit)):
-        allowed = rules.apply(logits, history)
+    history = search.history
+    for step in range(search.limit):
+        last = step == search.limit - 1
+        allowed = rules.apply(logits, history, first=step == 0)
         if temperature:
             uniforms = np.array([[generators[row].random()] for row in active], np.float32)
             tokens = _draw(xp, allowed, temperature, xp.array(uniforms))
@@ -78,7 +80,7 @@ def sample(
             tokens = xp.argmax(allowed, axis=-1)
         logprobs = log_softmax_at(xp, allowed, tokens[:, None])[:, 0]
         history = rules.advance(history, tokens)
-        if runs_ahead and left:  # the device starts on the next step while this one is read
+        if runs_ahead and not last:  # the device starts on the next step while this one is read
             mx.async_eval(tokens, logprobs)  # type: ignore[no-untyped-call]
             logits = search.scores(rows.feed(tokens[:, None], sampled=True))
             mx.async_eval(logits)  # type: ignore[no-untyped-call]
@@ -86,7 +88,7 @@ def sample(
             require_finite([logprob])
             found[row] = search.extend(found[row], token, logprob)
         going = [at for at, row in enumerate(active) if not found[row].finished]
-        if not going or not left:
+        if last or not going:
             break
         if len(going) < len(active):
             rows.select(going)

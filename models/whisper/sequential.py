@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from runner.models.whisper.cues import split_cues
+from runner.models.whisper.hearing import Request
 from runner.models.whisper.mel import HOP, encoder_input, loudest_value, read_frames
 from runner.models.whisper.segments import Segment
 from runner.models.whisper.tape import SAMPLE_RATE, Floats, Tape
@@ -36,7 +37,7 @@ def _decode(transcriber: Transcriber, mel: Floats, frames: int) -> list[Segment]
     end = progress.position = start + frames * HOP
     hearing = transcriber.hear([mel])
     [language] = transcriber.languages(hearing, 1, confidence=0)
-    [reading] = transcriber.read(hearing, [language], [start])
+    [reading] = transcriber.read(hearing, [Request(transcriber.prompt(language), start, 0)])
     if reading.silent:
         return []
     progress.language, progress.settled = language

@@ -10,7 +10,7 @@ import numpy as np
 from runner.errors import UsageError
 from runner.models.whisper.alignment import align, alignment_heads
 from runner.models.whisper.cues import Cue
-from runner.models.whisper.hearing import MAX_NO_SPEECH_PROB, Hearing, Reading
+from runner.models.whisper.hearing import MAX_NO_SPEECH_PROB, Hearing, Reading, Request
 from runner.models.whisper.languages import LANGUAGES, UNSPACED
 from runner.models.whisper.network import WhisperNetwork
 from runner.models.whisper.options import Options
@@ -76,17 +76,16 @@ class Transcriber:
             found.append(language)
         return found
 
-    def read(
-        self, hearing: Hearing, languages: Sequence[Language], places: Sequence[int]
-    ) -> list[Reading]:
-        """Decode windows that start at these samples."""
-        vocabulary, options = self.vocabulary, self.options
+    def prompt(self, language: Language) -> list[int]:
+        """The initial prompt, as much earlier text as then fits, and the task."""
         room = self.prompt_room - len(self._initial)
         before = self._initial + (self.progress.context[-room:] if room else [])
-        before = [vocabulary.previous, *before] if before else []
-        prompts = [before + vocabulary.opening(code, options.task) for code, _ in languages]
+        opening = self.vocabulary.opening(language.code, self.options.task)
+        return [self.vocabulary.previous, *before, *opening] if before else opening
+
+    def read(self, hearing: Hearing, requests: Sequence[Request]) -> list[Reading]:
         with self._timed("decode_s"):
-            return hearing.read(prompts, places, options)
+            return hearing.read(requests, self.options)
 
     def time_words(
         self, hearing: Hearing, window: int, cues: Sequence[Cue], code: str, duration: float

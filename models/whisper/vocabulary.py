@@ -122,7 +122,8 @@ class Vocabulary:
         from tokenizers import Tokenizer
 
         try:
-            return Tokenizer.from_file(str(self._path))
+            loaded: Any = Tokenizer.from_file(str(self._path))
+            return loaded.compile() if hasattr(loaded, "compile") else loaded  # since 1.0
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"cannot read the tokenizer {self._path}: {error}") from error
 

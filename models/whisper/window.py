@@ -1,5 +1,6 @@
 """A window of speech with its long silences taken out, and the way back to the original clock."""
 
+import math
 from collections.abc import Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
@@ -34,6 +35,7 @@ class Window:
         self.start = chunks[0].start  # samples, on the recording's clock
         self.end = chunks[-1].start + len(chunks[-1].samples)
         self.duration = (len(chunks) - 1) * CHUNK_SECONDS + len(chunks[-1].samples) / SAMPLE_RATE
+        self._speech = [at for at, chunk in enumerate(chunks) if chunk.speech]
         self._stretches = []
         for shift, run in groupby(range(len(chunks)), lambda at: chunks[at].start - at * CHUNK):
             members = list(run)
@@ -45,13 +47,16 @@ class Window:
     def mel(self, bins: int) -> Floats:
         return encoder_input(*read_frames(Tape(chunk.samples for chunk in self.chunks), 0, bins))
 
-    def rest(self, heard: float, least: float) -> "Window | None":
-        """What follows the first `heard` seconds, if it has `least` seconds of speech."""
-        chunks = self.chunks[max(int(heard / CHUNK_SECONDS), 1) :]
-        speech = [at for at, chunk in enumerate(chunks) if chunk.speech]
-        if len(speech) * CHUNK_SECONDS < least:
-            return None
-        return Window(chunks[max(speech[0] - int(SLACK / CHUNK_SECONDS), 0) :])
+    def speech_until(self, least: float) -> float:
+        """The latest time that is followed by `least` seconds of speech, or else 0."""
+        count = math.ceil(least / CHUNK_SECONDS)
+        return self._speech[-count] * CHUNK_SECONDS if count <= len(self._speech) else 0
+
+    def after(self, heard: float) -> "Window":
+        """What follows the first `heard` seconds, which must leave some speech."""
+        first = max(int(heard / CHUNK_SECONDS), 1)
+        speech = next(at for at in self._speech if at >= first)
+        return Window(self.chunks[max(first, speech - int(SLACK / CHUNK_SECONDS)) :])
 
     def straddles(self, cue: Cue) -> bool:
         """Whether it has speech on both sides of a long silence, and so needs words to `place`."""
