@@ -22,6 +22,7 @@ from runner.errors import (
 
 if TYPE_CHECKING:
     from runner.backends import BackendStatus, list_backends
+    from runner.conversion import convert
     from runner.generation import Generation
     from runner.models.rwkv.row import Token
     from runner.models.rwkv.scoring import Score
@@ -50,6 +51,7 @@ __all__ = [
     "UsageError",
     "Whisper",
     "Word",
+    "convert",
     "list_backends",
     "load_rwkv",
     "load_whisper",
@@ -58,6 +60,7 @@ __all__ = [
 # Imported on first use, so that `runner --help` loads neither MLX nor NumPy.
 _LAZY = {
     "runner.backends": ("BackendStatus", "list_backends"),
+    "runner.conversion": ("convert",),
     "runner.generation": ("Generation",),
     "runner.models.rwkv.row": ("Token",),
     "runner.models.rwkv.scoring": ("Score",),

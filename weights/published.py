@@ -26,12 +26,13 @@ Makers = dict[str, Callable[[], Tensor]]
 
 _USE_ORIGINAL = "use the checkpoint that it was made from"
 _GGUF = f"it is a GGUF file, for llama.cpp; {_USE_ORIGINAL}"
+_CTRANSLATE = f"it is a CTranslate2 file, for faster-whisper; {_USE_ORIGINAL}"
 # By how the file starts.
 _FOREIGN = {
     b"GGUF": _GGUF,
     b"lmgg": f"it is a GGML file, for whisper.cpp; {_USE_ORIGINAL}",
     b"fmgg": f"it is a GGML file, for rwkv.cpp; {_USE_ORIGINAL}",
-    b"\6\0\0\0\x0c\0Whisper": f"it is a CTranslate2 file, for faster-whisper; {_USE_ORIGINAL}",
+    b"\6\0\0\0\x0c\0Whisper": _CTRANSLATE,
     b"version https://git-lfs": "it is a Git LFS pointer; run `git lfs pull` to get the weights",
     b"\x80\2\x8a\nl\xfc\x9c": "it is in the format of torch before 1.6; save it with a newer one",
 }
@@ -53,6 +54,8 @@ class Published:
         return "rwkv" if any(mark in name for name in self.tensors for mark in marks) else None
 
     def require(self, family: Family) -> None:
+        if any(".lora_A" in name for name in self.tensors):
+            raise self.refusal("holds a LoRA adapter; merge it into its base model first")
         found = self.family
         if found is None:
             raise self.refusal(f"is not a checkpoint of {TITLES[family]} in any known layout")
@@ -113,6 +116,8 @@ def _spare_download(source: Source, config: Mapping[str, Any], family: Family | 
     """Refuse gigabytes that plainly are something else. Once they are here, tensors decide."""
     if source.weights.endswith(".gguf"):
         raise ModelError(f"cannot read {source.name}: {_GGUF}")
+    if source.weights == "model.bin" and "suppress_ids" in config:
+        raise ModelError(f"cannot read {source.name}: {_CTRANSLATE}")
     kind = config.get("model_type")
     if not isinstance(kind, str):
         return

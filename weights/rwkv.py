@@ -16,6 +16,12 @@ from runner.weights.quantize import Tensor, dense
 from runner.weights.renaming import rename
 from runner.weights.sources import locate
 
+_TOKENIZER_FILES = (
+    "vocab.txt",
+    "tokenizer.json",
+    "rwkv_vocab_v20230424.json",
+    "20B_tokenizer.json",
+)
 _NEOX_REPOS = ("RWKV/rwkv-4-169m-pile", "RWKV/rwkv-4-430m-pile")
 
 _PREFIXES = ((r"^(_forward_module|_orig_mod|rwkv7?)\.", ""),)
@@ -88,11 +94,7 @@ def as_rwkv(published: Published) -> Checkpoint:
             stacklevel=1,
         )
     source = published.source
-    tokenizer = (
-        source.find("rwkv_vocab_v20230424.txt")
-        or source.companion("vocab.txt", "tokenizer.json", "rwkv_vocab_v20230424.json")
-        or source.companion("20B_tokenizer.json")
-    )
+    tokenizer = source.find("rwkv_vocab_v20230424.txt") or source.companion(*_TOKENIZER_FILES)
     return Checkpoint(source.name, tensors, tokenizer, bits=published.bits)
 
 

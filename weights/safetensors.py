@@ -1,6 +1,6 @@
 """The safetensors format: a JSON header, then each tensor's bytes.
 
-Its own library copies every tensor, and cannot give bfloat16 to NumPy without a copy either.
+Its own library would copy each tensor out of the file, where this maps it.
 """
 
 import json
@@ -72,7 +72,7 @@ def write(
 ) -> None:
     """Store the tensors atomically. Raises OutputError."""
     # The widest types first, so that every tensor is aligned with no gaps between them.
-    names = sorted(tensors, key=lambda name: -tensors[name].itemsize)
+    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
     header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
     end = 0
     for name in names:

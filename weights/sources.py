@@ -121,7 +121,7 @@ def _candidates(files: Set[str], within: str) -> list[str]:
 
 
 def _checkpoints(files: Set[str]) -> list[str]:
-    found = [file for file in files if file.endswith(_SUFFIXES)]
+    found = [file for file in files if file.endswith(_SUFFIXES) and file != "training_args.bin"]
     return sorted([file for file in found if not file.endswith((".gguf", ".st"))] or found)
 
 

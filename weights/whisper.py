@@ -51,7 +51,7 @@ _OPENAI = (
     (r"\.mlp\.0\.", ".mlp1."),
     (r"\.mlp\.2\.", ".mlp2."),
 )
-_EMBEDDING, _HEAD = "decoder.token_embedding.weight", "decoder.head.weight"
+EMBEDDING, HEAD = "decoder.token_embedding.weight", "decoder.head.weight"
 
 
 def open_whisper(
@@ -66,7 +66,7 @@ def as_whisper(published: Published, offline: bool) -> Checkpoint:
     makers = _renamed(published)
     stored_heads = makers.pop("alignment_heads", None)
     tensors = Lazy(makers)
-    shape = tensors[_EMBEDDING].shape if _EMBEDDING in tensors else ()
+    shape = tensors[EMBEDDING].shape if EMBEDDING in tensors else ()
     if len(shape) != 2:
         raise published.refusal("has no decoder, so it cannot transcribe")
     vocabulary, width = shape
@@ -86,9 +86,9 @@ def _renamed(published: Published) -> Makers:
     makers = dict(published.tensors.makers)
     if any(".layers." in name for name in makers):
         makers = rename(makers, _TRANSFORMERS)
-        if _HEAD in makers and published.config.get("tie_word_embeddings") is not False:
+        if HEAD in makers and published.config.get("tie_word_embeddings") is not False:
             # Of two tied tensors, a file may hold either or both.
-            makers.setdefault(_EMBEDDING, makers.pop(_HEAD))
+            makers.setdefault(EMBEDDING, makers.pop(HEAD))
     else:
         makers = rename(makers, _OPENAI)
     for name in {"encoder.conv1.weight", "encoder.conv2.weight"} & makers.keys():

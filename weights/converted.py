@@ -1,0 +1,75 @@
+"""Writes the folder that `runner convert` makes. It is read like any other MLX-style folder."""
+
+import json
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from runner.errors import OutputError
+from runner.files import atomic_write
+from runner.weights import safetensors
+from runner.weights.checkpoint import Checkpoint
+from runner.weights.mapped import reading
+from runner.weights.names import Family
+from runner.weights.published import FORMAT_KEY, FORMAT_VERSION
+from runner.weights.quantize import Quantized
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A draft that becomes `path` once it is whole. Only an empty folder is ever replaced."""
+    try:
+        target = path.resolve()
+        if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+            raise OutputError(f"{path} already exists; remove it, or name a new folder")
+        draft = target.with_name(f".runner-{secrets.token_hex(6)}.part")
+        draft.mkdir(parents=True)
+        try:
+            yield draft
+            draft.rename(target)  # fails if something has been put there meanwhile
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    except OSError as error:
+        raise OutputError(f"cannot write {path}: {error.strerror or error}") from error
+    except OutputError as error:
+        if isinstance(error.__cause__, OSError):  # name the folder, not its draft
+            raise OutputError(f"cannot write {path}: {error.__cause__.strerror}") from error
+        raise
+
+
+def write(folder: Path, checkpoint: Checkpoint, family: Family) -> None:
+    arrays: dict[str, NDArray[Any]] = {}
+    quantization: dict[str, Any] = {}
+    for name, tensor in checkpoint.tensors.items():
+        if not isinstance(tensor, Quantized):
+            arrays[name] = tensor
+            continue
+        layer = name.removesuffix(".weight")
+        arrays[name] = tensor.words
+        arrays[f"{layer}.scales"], arrays[f"{layer}.biases"] = tensor.scales, tensor.biases
+        quantization.setdefault("bits", tensor.bits)
+        if quantization.setdefault("group_size", tensor.group) != tensor.group:
+            quantization[layer] = {"bits": tensor.bits, "group_size": tensor.group}
+    safetensors.write(folder / "model.safetensors", arrays, {"format": "mlx"})
+
+    config: dict[str, Any] = {FORMAT_KEY: FORMAT_VERSION, "model_type": family}
+    if quantization:
+        config["quantization"] = quantization
+    files = {"config.json": _json(config)}
+    if checkpoint.settings:
+        files["generation_config.json"] = _json(dict(checkpoint.settings))
+    if checkpoint.tokenizer:
+        with reading(checkpoint.tokenizer):
+            files[checkpoint.tokenizer.name] = checkpoint.tokenizer.read_bytes()
+    for name, data in files.items():
+        with atomic_write(folder / name) as file:
+            file.write(data)
+
+
+def _json(value: object) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
