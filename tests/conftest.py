@@ -66,3 +66,14 @@ def cli(capfd, monkeypatch):
         return Result(code, *capfd.readouterr())
 
     return call
+
+
+@pytest.fixture
+def scripted(monkeypatch, tmp_path):
+    """Puts a stand-in in Whisper's place, and the test in an empty folder."""
+    from support.scripted_whisper import ScriptedWhisper
+
+    stand_in = ScriptedWhisper()
+    monkeypatch.setattr(runner, "load_whisper", stand_in.load)
+    monkeypatch.chdir(tmp_path)
+    return stand_in

@@ -1,6 +1,6 @@
 """Any recording as a stream of mono float32 blocks at 16 kHz."""
 
 from runner.audio.decoded import SAMPLE_RATE, Samples
-from runner.audio.reader import Audio, Source, open_audio
+from runner.audio.reader import Audio, Source, check_raw_rate, open_audio
 
-__all__ = ["SAMPLE_RATE", "Audio", "Samples", "Source", "open_audio"]
+__all__ = ["SAMPLE_RATE", "Audio", "Samples", "Source", "check_raw_rate", "open_audio"]

@@ -45,9 +45,13 @@ def open_audio(source: Source, raw_rate: int | None = None) -> "Audio":
     The format is told from the content. With `raw_rate`, the bytes are headerless 16-bit
     little-endian mono PCM at that rate. No other file or URL is ever opened.
     """
-    if raw_rate is not None and not MIN_RATE <= raw_rate <= MAX_RATE:
-        raise UsageError(f"the raw rate must be {MIN_RATE} to {MAX_RATE} Hz, not {raw_rate}")
+    check_raw_rate(raw_rate)
     return Audio(source, raw_rate)
+
+
+def check_raw_rate(rate: int | None) -> None:
+    if rate is not None and not (isinstance(rate, int) and MIN_RATE <= rate <= MAX_RATE):
+        raise UsageError(f"the raw rate must be {MIN_RATE} to {MAX_RATE} Hz, not {rate!r}")
 
 
 class Audio:

@@ -9,6 +9,7 @@ import soundfile
 from runner.audio.decoded import (
     BLOCK_SAMPLES,
     CUT_SHORT,
+    DAMAGED,
     Block,
     Decoded,
     Warn,
@@ -67,7 +68,9 @@ def _salvage(stream: Stream, done: int, warn: Warn) -> Generator[Block, None, No
     """What follows the first `done` frames. libsndfile stops at damage; FFmpeg steps over it."""
     from runner.audio import ffmpeg
 
-    for rate, frames in ffmpeg.decode(stream, warn).blocks:
+    problems: list[str] = []
+    for rate, frames in ffmpeg.decode(stream, problems.append).blocks:
         if done < len(frames):
             yield Block(rate, frames[done:])
         done = max(done - len(frames), 0)
+    warn(problems[0] if problems else DAMAGED)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import signal
 import socket
 import tempfile
@@ -22,7 +23,7 @@ _ALWAYS = {
 }
 # Despite the name, on every system this makes the node's address loopback. Otherwise Ray finds it
 # by connecting a socket to a public DNS server, and then listens on every interface.
-_LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _QUIET: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
 _OBJECT_STORE_BYTES = 100 << 20  # only text passes through it; the default is 30% of memory
 _CONNECT_TIMEOUT = 5  # seconds
@@ -32,9 +33,10 @@ _CONNECT_TIMEOUT = 5  # seconds
 def ray_session(address: str, cpus: int | None, gpus: int | None) -> Iterator[None]:
     """Connected to `address`. The counts are for `local`, where None means all that there are."""
     with ExitStack() as stack:
-        stack.enter_context(
-            patch.dict(os.environ, _ALWAYS | (_LOCAL if address == "local" else {}))
-        )
+        stack.enter_context(patch.dict(os.environ, _ALWAYS))
+        if address == "local":
+            # A token for this run keeps the machine's other users out, and nothing is saved.
+            os.environ.update(_LOOPBACK, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
         try:
             import ray
         except ImportError as error:
@@ -42,8 +44,6 @@ def ray_session(address: str, cpus: int | None, gpus: int | None) -> Iterator[No
                 "--ray needs the optional Ray package.\n"
                 "In your clone of runner, run: pip install '.[ray]'"
             ) from error
-        if address not in ("local", "auto"):
-            _check_reachable(address)
         if address == "local":
             # Not $TMPDIR: Ray's sockets live here, and on macOS its path is too long for them.
             folder = stack.enter_context(
@@ -51,6 +51,8 @@ def ray_session(address: str, cpus: int | None, gpus: int | None) -> Iterator[No
                     prefix="runner-", dir="/tmp", ignore_cleanup_errors=True
                 )
             )
+        elif address != "auto":
+            _check_reachable(address)
         stack.callback(ray.shutdown)
         on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
