@@ -1,7 +1,6 @@
 """Prompts and batches from files and pipes, however an editor saved them."""
 
 import codecs
-import io
 import json
 import sys
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from typing import Any
 from runner.errors import InputError
 
 MAX_PROMPT_BYTES = 64 << 20
-MAX_BATCH_BYTES = 1 << 30
+MAX_BATCH_BYTES = 256 << 20
 
 # UTF-32 comes first, since its little-endian mark starts with UTF-16's.
 _MARKS = {
@@ -46,6 +45,15 @@ def read_text(path: str, limit: int = MAX_PROMPT_BYTES) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def trimmed(text: str) -> str:
+    """Without the last line end or the blank lines around it, which editors and `echo` add."""
+    if not (content := text.strip()):
+        return ""
+    start = len(text) - len(text.lstrip())
+    end = text.find("\n", start + len(content))
+    return text[text.rfind("\n", 0, start) + 1 : end if end >= 0 else None]
+
+
 def source_name(path: str) -> str:
     return "standard input" if path == "-" else path
 
@@ -62,7 +70,7 @@ def _encoding(data: bytes) -> str:
 
 def batch_lines(text: str) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number."""
-    for number, line in enumerate(io.StringIO(text), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         if line := line.strip().removeprefix("\ufeff"):  # joined files keep their marks
             yield number, line
 

@@ -70,7 +70,7 @@ def read_prompt(prompt: str | None, prompt_file: str | None) -> str | None:
         return prompt
     if prompt_file is None and sys.stdin and sys.stdin.isatty():
         return None
-    return prompts.read_text("-" if prompt_file is None else prompt_file)
+    return prompts.trimmed(prompts.read_text("-" if prompt_file is None else prompt_file))
 
 
 @click.command("rwkv")

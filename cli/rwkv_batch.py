@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
 from runner.cli import prompts, terminal
@@ -17,6 +18,7 @@ class Batch:
         self.model, self.output, self.name, self.settings = model, output, name, settings
         self.failed = False
         self.printed = 0
+        self.ignored: set[str] = set()  # fields that are no option, such as a data set's own
 
     def run(self, text: str, chat: bool, size: int) -> int:
         """The exit code."""
@@ -57,8 +59,9 @@ class Batch:
 
     def _requests(self, text: str) -> Iterator[tuple[dict[str, Any], Any, dict[str, Any]]]:
         """Each good line's label, prompt and own options."""
-        if not text.strip():
-            raise InputError(f"{self.name} has no prompts")
+        if (first := text.lstrip()[:1]) in ("", "["):
+            problem = "is one JSON array; `jq -c .[]` makes lines of it" if first else "is empty"
+            raise InputError(f"{self.name} {problem}")
         known = self.settings.keys() - {"state"}
         for number, line in prompts.batch_lines(text):
             label: dict[str, Any] = {"line": number}
@@ -67,15 +70,19 @@ class Batch:
                 prompt = request.pop("prompt")
                 if "id" in request:
                     label["id"] = request.pop("id")
-                if unknown := request.keys() - known:
-                    raise InputError(
-                        f"unknown field {min(unknown)!r}; a line takes prompt, id, "
-                        + ", ".join(sorted(known))
-                    )
+                for name in sorted(request.keys() - known - self.ignored):
+                    if meant := get_close_matches(name, known, 1, 0.8):
+                        raise InputError(f"unknown field {name!r}; did you mean {meant[0]!r}?")
+                    terminal.warn(f"{self.name}, line {number}: ignoring the field {name!r}")
+                    self.ignored.add(name)
             except InputError as error:
                 self._fail(label, error)
             else:
-                yield label, prompt, {k: v for k, v in request.items() if v is not None}
+                yield (
+                    label,
+                    prompt,
+                    {k: v for k, v in request.items() if k in known and v is not None},
+                )
 
     def _print(self, record: dict[str, Any], text: str) -> None:
         if self.output.format == "text":

@@ -101,6 +101,10 @@ class Engine:
             for row in self._rows:
                 if row.times:
                     row.finish("error", error)
+        except BaseException:  # Ctrl-C: half a step cannot be resumed
+            for row in self._rows:
+                row.finish("cancelled")
+            raise
         self._rows = [row for row in self._rows if not row.done]
         if not self._rows:
             self._latest = None
@@ -170,7 +174,7 @@ class Engine:
         xp, rows, ids = self._backend.xp, [], []
         states: list[State] = []
         if staying and (last := self._latest):
-            last.sampler.release()
+            last.sampler.release(staying)
             for run in _runs(staying):
                 rows += last.rows[run]
                 states.append([part[run] for part in last.state])

@@ -90,6 +90,8 @@ def _checked(name: str, value: object) -> object:
         known = ", ".join(field.name for field in fields(Options))
         raise UsageError(f"unknown option {name!r:.40}; there are {known}")
     kind, low, high = _RANGES[name]
+    if kind is Integral and isinstance(value, float) and value.is_integer():
+        value = int(value)  # as a table with gaps exports it
     if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
         noun = "a whole number" if kind is Integral else "a number"
         span = f"of {low} or more" if high == math.inf else f"from {low} to {high}"

@@ -86,4 +86,5 @@ class Row:
         if last := self._delayed:
             self.events.append(Token(last.id, last.text + self._stream.push(b"", final=True)))
         self.times.append(time.perf_counter())
-        self.unread, self.error, self.finish_reason = [], error, reason
+        self.unread, self.sampler.memory = [], None  # a finished row may be kept for long
+        self.error, self.finish_reason = error, reason

@@ -10,6 +10,7 @@ import numpy as np
 
 from runner.models.rwkv.options import Options
 
+_BLOCK = 256
 _NEVER = -1e9  # the step at which an unseen token was last seen
 
 
@@ -88,12 +89,11 @@ class Sampler:
         """What the next call needs from this one."""
         return [*self.penalties.memory, self.penalties.step] if self.penalties else []
 
-    def release(self) -> None:
-        """Hand each row its memory, before the rows change."""
-        if self.penalties:
-            for index, row in enumerate(self.rows):
-                if row.options.penalised:
-                    row.memory = Memory(*(p[index : index + 1] for p in self.penalties.memory))
+    def release(self, indices: Sequence[int]) -> None:
+        """Hand these rows their memory, to take to another batch."""
+        for index in indices:
+            if self.penalties and (row := self.rows[index]).options.penalised:
+                row.memory = Memory(*(part[index : index + 1] for part in self.penalties.memory))
 
 
 class Penalties:
@@ -139,22 +139,23 @@ def draw(xp: Any, logits: Any, rows: Sequence[RowSampler], total: Any = None) ->
     """A column for each row. If some were left out, `total` is the odds' sum with them."""
     options = [row.options for row in rows]
     shifted = logits - logits.max(axis=-1, keepdims=True)
-    odds = xp.exp(shifted)  # against the likeliest token
+    weights = odds = xp.exp(shifted)  # against the likeliest token
     floor = _column(xp, [option.min_p for option in options])
     if any(option.top_p < 1 or option.top_k for option in options):
         width = logits.shape[-1]
-        ordered = -xp.sort(-odds, axis=-1)
+        ordered = xp.sort(odds, axis=-1)[:, ::-1]
         total = odds.sum(axis=-1, keepdims=True) if total is None else total
         share = _column(xp, [option.top_p if option.top_p < 1 else 2 for option in options])
-        last = (_running_sum(xp, ordered) < share * total).sum(axis=-1, keepdims=True)
         limit = xp.array([[min(option.top_k or width, width) - 1] for option in options])
-        floor = xp.maximum(floor, xp.take_along_axis(ordered, xp.minimum(last, limit), axis=-1))
-    heat = _column(xp, [1 if option.greedy else option.temperature for option in options])
-    weights = xp.exp(shifted / heat) * (odds >= floor)
+        last = xp.minimum(_first_reaching(xp, ordered, share * total), limit)
+        floor = xp.maximum(floor, xp.take_along_axis(ordered, last, axis=-1))
+    heats = [1 if option.greedy else option.temperature for option in options]
+    if any(heat != 1 for heat in heats):
+        weights = xp.exp(shifted / _column(xp, heats))
+    weights = weights * (odds >= floor)
+    uniforms = _column(xp, [0 if row.options.greedy else row.uniform() for row in rows])
     # In the order of ids, which rounding cannot change, unlike the order of probabilities.
-    reached = _running_sum(xp, weights) * (weights > 0)
-    uniforms = _column(xp, [1 if row.options.greedy else 1 - row.uniform() for row in rows])
-    return (reached >= uniforms * reached.max(axis=-1, keepdims=True)).argmax(axis=-1)
+    return _first_reaching(xp, weights, uniforms * weights.sum(axis=-1, keepdims=True))[:, 0]
 
 
 def _draw_from_shortlist(logits: Any, row: RowSampler) -> int:
@@ -164,15 +165,27 @@ def _draw_from_shortlist(logits: Any, row: RowSampler) -> int:
     total = odds.sum()
     # Tokens below this cannot add up to the share that top-p drops.
     floor = max(options.min_p, (1 - options.top_p) * total / len(odds) * 0.99)
-    if 0 < options.top_k < len(odds):
-        floor = max(floor, np.partition(odds, -options.top_k)[-options.top_k])
-    listed = np.flatnonzero(~(odds < floor))  # a row of NaN keeps them all, for the caller to find
-    return int(listed[draw(np, logits[None, listed], [row], total)[0]])
+    kept = ~(odds < floor)  # a row of NaN keeps them all, for the caller to find
+    if not options.top_k and np.count_nonzero(kept) > len(kept) // 2:
+        return int(draw(np, logits[None], [row])[0])
+    listed = np.flatnonzero(kept)
+    if 0 < options.top_k < len(listed):
+        odds = odds.take(listed)
+        listed = listed[~(odds < np.partition(odds, -options.top_k)[-options.top_k])]
+    return int(listed[draw(np, logits.take(listed)[None], [row], total)[0]])
 
 
-def _running_sum(xp: Any, values: Any) -> Any:
-    # NumPy adds one by one, which loses small terms in float32; a GPU adds in a tree.
-    return np.cumsum(values, axis=-1, dtype=np.float64) if xp is np else xp.cumsum(values, axis=-1)
+def _first_reaching(xp: Any, weights: Any, goal: Any) -> Any:
+    """(rows, 1): where the running sum reaches `goal`, or ends. Never at a weight of 0."""
+    if xp is np and weights.shape[1] > _BLOCK:
+        # NumPy's running sum is slow, and loses small terms. Its one row is searched by blocks.
+        sums = np.add.reduceat(weights, np.arange(0, weights.shape[1], _BLOCK), axis=1)
+        block = _first_reaching(np, sums, goal).item()
+        inside = weights[:, block * _BLOCK : (block + 1) * _BLOCK]
+        return block * _BLOCK + _first_reaching(np, inside, goal - sums[:, :block].sum())
+    reached = xp.where(weights > 0, xp.cumsum(weights, axis=-1), -xp.inf)
+    goal = xp.minimum(goal, reached.max(axis=-1, keepdims=True))
+    return (reached >= goal).argmax(axis=-1, keepdims=True).astype(xp.int32)
 
 
 def _column(xp: Any, values: Sequence[float]) -> Any:

@@ -16,6 +16,7 @@ from runner.errors import InputError, ModelError, RunnerWarning
 from runner.models.rwkv import vocabulary
 
 MAX_FILE_BYTES = 64 << 20
+MAX_TOKEN_BYTES = 1024  # the World vocabulary's longest is 128
 MAX_PADDING = 256  # unused rows that round an embedding table up
 STANDARD_SIZES = {"world": 65530, "neox": 50277, "bytes": 256}
 
@@ -71,6 +72,8 @@ class WorldTokenizer(Tokenizer):
         self._ids = dict(zip(pieces, range(self.size), strict=True))
         self._sorted = sorted(self._ids)  # id 0's b"" is first, and starts every text
         self._longest = max(map(len, pieces))
+        if self._longest > MAX_TOKEN_BYTES:
+            raise ValueError(f"a token is longer than {MAX_TOKEN_BYTES} bytes")
 
     def _encode(self, data: bytes) -> list[int]:
         # The last piece that sorts no later than the text is the longest match, if it matches at
@@ -111,7 +114,8 @@ class NeoxTokenizer(Tokenizer):
         self.size = max(tokens) + 1
         self._pieces = tokens
         whole = document | {"truncation": None, "padding": None}
-        self._bpe: Any = tokenizers.Tokenizer.from_str(json.dumps(whole))
+        loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(whole))
+        self._bpe = loaded.compile() if hasattr(loaded, "compile") else loaded  # since 1.0
 
     def _encode(self, data: bytes) -> list[int]:
         return list(self._bpe.encode(data.decode(), add_special_tokens=False).ids)

@@ -1,0 +1,211 @@
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+
+import pytest
+
+import runner
+from runner.cli import prompts
+from support import RUNNER
+from support.text import chain_weights, write_model
+
+TEXT = "Grüße, 世界\n\n  second line "
+SAVED_AS = {
+    "utf-8": lambda text: text.encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "utf-16-unmarked": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
+}
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model") / "tiny.safetensors")
+
+
+@pytest.fixture(scope="module")
+def model(path):
+    return runner.load_rwkv(path)
+
+
+@pytest.fixture
+def rwkv(cli, path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments, **more: cli("rwkv", "--model", path, "-n", 6, *arguments, **more)
+
+
+def lines(text):
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def test_stdout_is_the_continuation_alone(rwkv, model):
+    expected = (0, model.generate("hi", max_tokens=6).read(), "")
+    assert rwkv("--prompt", "hi") == rwkv(stdin=b"hi") == expected
+
+
+def test_json_and_jsonl_tell_of_the_same_tokens(rwkv, model, path):
+    record = json.loads(rwkv("--prompt", "hi", "--format", "json").out)
+    events = lines(rwkv("--prompt", "hi", "--format", "jsonl").out)
+    timings = record.pop("timings")
+    assert list(timings) == ["load_s", "prefill_s", "decode_s"] and min(timings.values()) > 0
+    assert record == {
+        "text": "".join(event["text"] for event in events),
+        "tokens": [event["token"] for event in events],
+        "prompt_tokens": 2,
+        "finish_reason": "length",
+        "model": str(path),
+        "backend": model.backend,
+        "precision": model.precision,
+    }
+
+
+def test_every_sampling_flag_and_candles_spellings_reach_the_model(cli, path, model):
+    options = {"temperature": 1.5, "top_p": 0.9, "top_k": 40, "min_p": 0.01, "seed": 7}
+    options |= {"presence_penalty": 0.3, "frequency_penalty": 0.2, "penalty_decay": 0.9}
+    options |= {"repeat_penalty": 1.4, "repeat_last_n": 3}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    result = cli("rwkv", "--model-id", path, "--sample-len", 20, "--prompt", "hi", *flags)
+    assert result.out == model.generate("hi", max_tokens=20, **options).read()
+
+
+def test_generation_stops_on_0_though_the_config_says_2(cli, tmp_path):
+    write_model(tmp_path / "model.safetensors", chain_weights([98, 2, 99, 0], vocabulary=65536))
+    for name in ("config.json", "generation_config.json"):
+        (tmp_path / name).write_text('{"model_type": "rwkv7", "eos_token_id": 2}')
+    record = json.loads(cli("rwkv", "-m", tmp_path, "-p", "a", "--format", "json").out)
+    assert (record["tokens"], record["finish_reason"]) == ([2, 99], "stop")
+    refusal = cli("rwkv", "-m", tmp_path, "-p", "a", "--tokenizer", "neox")
+    assert refusal.code == 1 and "use --tokenizer world" in refusal.err
+
+
+def test_a_document_is_read_once_and_asked_about(rwkv):
+    assert rwkv("--prompt", "A document.", "-n", 0, "--save-state", "doc") == (0, "", "")
+    assert rwkv("--load-state", "doc", "--prompt", " Who?") == rwkv("--prompt", "A document. Who?")
+    assert rwkv("--load-state", "doc") == rwkv("--prompt", "A document.")
+
+
+def test_score_prints_the_perplexity(rwkv, model):
+    score = model.score("some text")
+    record = json.loads(rwkv("--score", "--prompt", "some text", "--format", "json").out)
+    assert (record["scored_tokens"], record["log_likelihood"]) == (8, score.log_likelihood)
+    assert f"{score.perplexity:.4f}" in rwkv("--score", "--prompt", "some text").out
+    batch = rwkv("--score", "--batch", "-", stdin=b'"a"\n"some text"')
+    assert (batch.code, batch.out) == (1, f"{score.perplexity:.4f}\n")
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_files_from_any_editor_give_the_clean_result(form, rwkv, model, tmp_path):
+    expected = model.generate(TEXT, max_tokens=6).read()
+    (tmp_path / "prompt").write_bytes(SAVED_AS[form](f"\n{TEXT}\n \n"))
+    assert prompts.trimmed(prompts.read_text("prompt")) == TEXT
+    assert rwkv("--prompt-file", "prompt").out == expected
+    line = json.dumps({"prompt": TEXT}, ensure_ascii=False)
+    (tmp_path / "batch").write_bytes(SAVED_AS[form](f"\n{line}\n \n{line}"))
+    assert rwkv("--batch", "batch") == (0, f"{expected}\n" * 2, "")
+
+
+def test_a_batch_keeps_its_order_and_a_bad_line_fails_alone(rwkv, model):
+    batch = b"""{"prompt": "a", "id": "first", "max_tokens": 12, "seed": 2}
+        {"prompt": "b",
+        {"text": "c"}
+        {"prompt": "d", "temprature": 0}
+        {"prompt": "e", "top_p": 7}
+        "f\xe2\x80\xa8g"
+        {"prompt": [104, 105], "seed": null, "max_tokens": 6.0, "topic": "x"}
+    """
+    result = rwkv("--batch", "-", "--format", "json", "--seed", 1, stdin=batch)
+    records = json.loads(result.out)
+    assert [(record["line"], record.get("id"), record["text"]) for record in records] == [
+        (1, "first", model.generate("a", max_tokens=12, seed=2).read()),
+        (6, None, model.generate("f\u2028g", max_tokens=6, seed=1).read()),
+        (7, None, model.generate("hi", max_tokens=6, seed=1).read()),
+    ]
+    causes = ["2: not JSON", '3: no "prompt"', "4: unknown field 'temprature'", "5: top_p must"]
+    causes.append("7: ignoring the field 'topic'")
+    assert result.code == 1
+    assert all(f"line {c}" in row for c, row in zip(causes, result.err.splitlines(), strict=True))
+
+
+def test_chat_takes_one_turn_from_a_prompt_or_from_each_line(rwkv, model):
+    expected = model.chat("Hi", system="Be brief.", max_tokens=6).read()
+    assert rwkv("--chat", "--system", "Be brief.", "--prompt", "Hi").out == expected
+    batch = b'{"prompt": "Hi", "system": "Be brief."}'
+    result = rwkv("--chat", "--batch", "-", "--format", "jsonl", stdin=batch)
+    assert [record["text"] for record in lines(result.out)] == [expected]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "code", "cause"),
+    [
+        (["--prompt", "a", "--prompt-file", "b"], b"", 2, "not both"),
+        (["--prompt", "a", "--think"], b"", 2, "--think needs --chat"),
+        (["--batch", "b", "--save-state", "s"], b"", 2, "cannot be combined"),
+        (["--prompt", "a", "--top-p", "2"], b"", 2, "top_p must be"),
+        (["--prompt", "a", "--save-state", "no/folder"], b"", 1, "cannot write no/folder"),
+        (["--prompt-file", "missing"], b"", 1, "cannot read missing"),
+        ([], b"one\ntw\xe9\n", 1, "line 2: not valid UTF-8"),
+        ([], b"a" * 101, 1, "over the limit"),
+    ],
+)
+def test_bad_usage_is_refused_before_the_model_is_looked_for(
+    arguments, stdin, code, cause, cli, monkeypatch
+):
+    monkeypatch.setattr(prompts.read_text, "__defaults__", (100,))
+    result = cli("rwkv", "--model", "./absent.pth", *arguments, stdin=stdin)
+    assert (result.code, result.out) == (code, "") and cause in result.err
+
+
+@pytest.fixture
+def endless(tmp_path):
+    """A command that writes "abab..." for ever, after "a" or "Assistant:"."""
+    path = write_model(tmp_path / "endless.safetensors", chain_weights(b":aba"))
+    started = []
+
+    def start(*arguments, **streams):
+        command = [RUNNER, "rwkv", "-m", path, "-n", "99999999", "--temperature=0", *arguments]
+        started.append(subprocess.Popen(command, stderr=subprocess.PIPE, **streams))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def test_a_closed_pipe_ends_quietly(endless):
+    process = endless("-p", "a", stdout=subprocess.PIPE)
+    assert process.stdout.read(4) == b"baba"
+    process.stdout.close()
+    assert (process.wait(60), process.stderr.read()) == (0, b"")
+
+
+def test_in_a_conversation_ctrl_c_stops_the_reply_and_not_the_program(endless, tmp_path):
+    ours, theirs = pty.openpty()
+    state = tmp_path / "state"
+    flags = ["--chat", "--frequency-penalty=0", "--save-state", state]
+    process = endless(*flags, stdin=theirs, stdout=theirs)
+
+    def expect(wanted, seen=b""):
+        while wanted not in seen:
+            assert select.select([ours], [], [], 60)[0], seen
+            seen += os.read(ours, 4096)
+
+    for keys in (b"Hx\x7fi\n", b"two\\\nlines\n"):
+        expect(b"> ")
+        os.write(ours, keys)
+        expect(b"abab")
+        process.send_signal(signal.SIGINT)
+    expect(b"> ")
+    os.write(ours, b"\x04")
+    assert process.wait(60) == 0
+    os.close(ours), os.close(theirs)
+    model = runner.load_rwkv(tmp_path / "endless.safetensors")
+    text = model.decode(model.load_state(state)._history)
+    assert text.startswith("User: Hi\n\nAssistant:abab")
+    assert "\n\nUser: two\nlines\n\nAssistant:abab" in text
