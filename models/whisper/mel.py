@@ -42,7 +42,7 @@ def read_frames(tape: Tape, first: int, bins: int) -> tuple[Floats, float]:
 def loudest_value(tape: Tape, bins: int) -> float:
     """Of a whole recording."""
     first, loudest = 0, SILENCE
-    while first * HOP <= tape.length:
+    while first * HOP - _REACH < tape.length:
         loudest = max(loudest, read_frames(tape, first, bins)[1])
         first += WINDOW_FRAMES
     return loudest
