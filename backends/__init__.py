@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 BACKENDS = {
     "cpu": ("runner.backends.cpu", "Cpu"),
     "accelerate": ("runner.backends.accelerate", "Accelerate"),
+    "metal": ("runner.backends.gpu.metal", "Metal"),
+    "cuda": ("runner.backends.gpu.cuda", "Cuda"),
 }
 PRECISIONS = ("auto", "float32", "float16", "bfloat16", "int8", "int4")
 

@@ -1,0 +1,1 @@
+"""One GPU backend, with `metal` and `cuda` as thin subclasses that compile the same kernels."""
