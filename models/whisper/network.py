@@ -127,7 +127,7 @@ class Decoder(Layer):
         self.width = width
         self.vocabulary = builder.tensor("token_embedding.weight", None, width).shape[0]
         self.token_embedding = builder.embedding("token_embedding")
-        self.positions = builder.array("positional_embedding", None, width).astype(np.float32)
+        self.positions = self.backend.constant(builder.array("positional_embedding", None, width))
         self.blocks = [DecoderBlock(part, width) for part in builder.numbered("blocks")]
         self.ln = builder.layer_norm("ln", width)
         # The head is the embedding, unless a converted model stores a quantised copy.

@@ -31,6 +31,7 @@ class DecoderRows:
         self._capacity = max(capacity, len(windows))
         self._windows = np.array(windows, np.int32)
         self._slots = np.zeros((len(windows), len(decoder.positions)), np.int32)
+        self._place()
         self._audio = [part for pair in audio for part in pair]
         size = self._capacity * len(decoder.positions)
         with decoder.backend.active():
@@ -40,16 +41,13 @@ class DecoderRows:
     def feed(self, ids: Any, sampled: bool = False) -> mx.array:
         """Read (rows, time) more ids. Pass the result, or a slice of it, to `Decoder.logits`."""
         decoder = self.decoder
-        rows, time = np.shape(ids)
-        start, end = self.length, self.length + time
+        start, end = self.length, self.length + np.shape(ids)[1]
         if end > len(decoder.positions):
             raise UsageError(f"Whisper's decoder holds at most {len(decoder.positions)} tokens")
-        # Each position has its own run of slots, so a write never lands on any row's past.
-        self._slots[:, start:end] = np.arange(start, end) * self._capacity + np.c_[:rows]
         with decoder.backend.active():
-            x = decoder.token_embedding(ids, sampled) + mx.array(decoder.positions[start:end])
-            where = mx.array(self._slots), mx.array([start]), mx.array(self._windows)
-            x, *rest = decoder.run(x, *where, *self._cache, *self._audio)
+            x = decoder.token_embedding(ids, sampled) + decoder.positions[start:end]
+            slots, windows = self._placed
+            x, *rest = decoder.run(x, slots, mx.array([start]), windows, *self._cache, *self._audio)
         self.queries, self._cache = rest[: len(decoder.blocks)], rest[len(decoder.blocks) :]
         self.length = end
         return x
@@ -59,3 +57,12 @@ class DecoderRows:
         if len(rows) > self._capacity:
             raise ValueError(f"{len(rows)} rows in a cache made for {self._capacity}")
         self._windows, self._slots = self._windows[list(rows)], self._slots[list(rows)]
+        self._place()
+
+    def _place(self) -> None:
+        """Give each row its slots for every token to come, so that a step uploads no table."""
+        rows, room = self._slots.shape
+        # Each position has its own run of slots, so a write never lands on any row's past.
+        ahead = np.arange(self.length, room) * self._capacity + np.c_[:rows]
+        self._slots[:, self.length :] = ahead
+        self._placed = mx.array(self._slots), mx.array(self._windows)
