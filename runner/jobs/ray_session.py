@@ -5,6 +5,7 @@ import os
 import secrets
 import signal
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -42,7 +43,7 @@ def ray_session(address: str, cpus: int | None, gpus: int | None) -> Iterator[No
         except ImportError as error:
             raise BackendError(
                 "--ray needs the optional Ray package.\n"
-                "In your clone of runner, run: pip install '.[ray]'"
+                f"In your clone of runner, run: {sys.executable} -m pip install '.[ray]'"
             ) from error
         if address == "local":
             # Not $TMPDIR: Ray's sockets live here, and on macOS its path is too long for them.
