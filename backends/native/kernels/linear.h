@@ -1,8 +1,13 @@
-// Linear layers: shares tiles among the threads, and applies what follows the product.
+// Linear layers: shares their tiles among the threads.
 #pragma once
 
+#include "finish.h"
 #include "memory.h"
 #include "tile.h"
+
+#ifdef RUNNER_BLAS
+#include "blas.h"
+#endif
 
 namespace runner {
 namespace {
@@ -10,19 +15,6 @@ namespace {
 // A task keeps a block of weights in cache while this many rows pass over it.
 constexpr Size kTaskRows = 16 * kRows;
 constexpr Size kMaxLinears = 16;
-
-// Turns `size` sums, for outputs from `first` on, into one row's results.
-inline void finish(const Linear& linear, const float* sums, Size row, Size first, Size size) {
-  const Size offset = row * linear.matrix.outputs + first;
-  each_vector(size, [&](Size at, Size n) {
-    Floats y = load(sums + at, n);
-    if (linear.bias) y += load(linear.bias + first + at, n);
-    y = activate(linear.activation, y);
-    if (linear.gate) y *= load(linear.gate + offset + at, n);
-    if (linear.residual) y += load(linear.residual + offset + at, n);
-    store(linear.y + offset + at, y, n);
-  });
-}
 
 inline void linear_block(const Linear& linear, ByteRows bytes, Size block, Size row, Size end) {
   const Matrix& matrix = linear.matrix;
@@ -73,6 +65,9 @@ inline void round_inputs(Pool& pool, const Linear* linears, Size count, Size row
 }
 
 void linears(Pool& pool, const Linear* layers, Size count, Size batch, Size time) {
+#ifdef RUNNER_BLAS
+  for (; count > 0 && suits_blas(*layers, time); --count) blas_linear(pool, *layers++, batch, time);
+#endif
   if (count > kMaxLinears) {
     linears(pool, layers + kMaxLinears, count - kMaxLinears, batch, time);
     count = kMaxLinears;

@@ -11,23 +11,55 @@
 namespace runner {
 namespace {
 
-// Long enough to span Python's work between two tokens: waking a thread costs tens of µs.
-constexpr auto kSpinTime = std::chrono::microseconds(1000);
+using std::chrono::microseconds;
 
-// Waits a few µs for `ready`, then offers the core to whoever else wants it.
+// Waking a thread costs tens of µs, so a wait starts awake. A worker's spans Python's work
+// between two tokens. The caller's spans a task, unless the thread that holds it is put aside.
+constexpr microseconds kWorkerSpin(1000), kCallerSpin(200);
+
+// Whether `ready` came true in time. A `polite` thread offers its core to others every few µs.
 template <class Ready>
-bool spin(const Ready& ready) {
-  for (int turn = 0; turn < 128; ++turn) {
-    if (ready()) return true;
+bool spin(microseconds time, bool polite, const Ready& ready) {
+  if (ready()) return true;
+  const auto deadline = std::chrono::steady_clock::now() + time;
+  do {
+    for (int turn = 0; turn < 256; ++turn) {
+      if (ready()) return true;
 #if defined(__x86_64__)
-    __builtin_ia32_pause();
+      __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    asm volatile("isb");
+      asm volatile("isb");
 #endif
-  }
-  std::this_thread::yield();
+    }
+    if (polite) std::this_thread::yield();
+  } while (std::chrono::steady_clock::now() < deadline);
   return false;
 }
+
+// Where threads sleep. Ringing costs nothing while nobody does.
+class Bell {
+ public:
+  // Returns at the next ring, or at once if `ready`.
+  template <class Ready>
+  void sleep_unless(const Ready& ready) {
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    if (!ready()) condition_.wait(lock);
+    --sleepers_;
+  }
+
+  void ring() {
+    if (sleepers_ == 0) return;
+    mutex_.lock();  // a sleeper has now either seen the news or begun to wait
+    mutex_.unlock();
+    condition_.notify_all();
+  }
+
+ private:
+  alignas(64) std::atomic<int> sleepers_{0};
+  std::mutex mutex_;
+  std::condition_variable condition_;
+};
 
 }  // namespace
 
@@ -39,42 +71,33 @@ struct Pool::Shared {
 
   alignas(64) std::atomic<Size> untaken{0};
   alignas(64) std::atomic<Size> unfinished{0};
-  alignas(64) std::atomic<int> sleepers{0};
-  bool closing = false;
-  std::mutex one_job, sleep;
-  std::condition_variable wake;
+  std::atomic<bool> closing{false};
+  Bell started, finished;
+  std::mutex one_job;
   std::vector<std::thread> workers;
 
   void take_tasks() {
-    for (Size left = untaken.load(); left > 0;) {
+    for (Size left = untaken; left > 0;) {
       if (!untaken.compare_exchange_weak(left, left - 1)) continue;
       call(task, count - left);
-      unfinished.fetch_sub(1);
-      left = untaken.load();
+      if (--unfinished == 0) finished.ring();
+      left = untaken;
     }
   }
 
-  // False when the pool is closing.
-  bool await_tasks() {
-    const auto has_tasks = [this] { return untaken.load() > 0; };
-    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-    do {
-      if (spin(has_tasks)) return true;
-    } while (std::chrono::steady_clock::now() < deadline);
-    std::unique_lock lock(sleep);
-    ++sleepers;
-    if (!closing && !has_tasks()) wake.wait(lock);
-    --sleepers;
-    return !closing;
+  void work() {
+    const auto called = [this] { return untaken > 0 || closing; };
+    while (!closing) {
+      if (!spin(kWorkerSpin, true, called)) started.sleep_unless(called);
+      take_tasks();
+    }
   }
 };
 
 Pool::Pool(int threads) : shared_(std::make_unique<Shared>()) {
   try {
     while (this->threads() < threads) {
-      shared_->workers.emplace_back([shared = shared_.get()] {
-        while (shared->await_tasks()) shared->take_tasks();
-      });
+      shared_->workers.emplace_back(&Shared::work, shared_.get());
     }
   } catch (const std::system_error&) {
     // The system allows no more threads. Results do not depend on how many there are.
@@ -82,11 +105,8 @@ Pool::Pool(int threads) : shared_(std::make_unique<Shared>()) {
 }
 
 Pool::~Pool() {
-  {
-    std::lock_guard lock(shared_->sleep);
-    shared_->closing = true;
-  }
-  shared_->wake.notify_all();
+  shared_->closing = true;
+  shared_->started.ring();
   for (auto& worker : shared_->workers) worker.join();
 }
 
@@ -104,13 +124,10 @@ void Pool::run(Size count, const void* task, void (*call)(const void*, Size)) {
   shared.count = count;
   shared.unfinished = count;
   shared.untaken = count;
-  if (shared.sleepers > 0) {
-    std::lock_guard lock(shared.sleep);
-    shared.wake.notify_all();
-  }
+  shared.started.ring();
   shared.take_tasks();
-  while (!spin([&] { return shared.unfinished.load() == 0; })) {
-  }
+  const auto done = [&] { return shared.unfinished == 0; };
+  while (!spin(kCallerSpin, false, done)) shared.finished.sleep_unless(done);
 }
 
 }  // namespace runner

@@ -24,6 +24,19 @@ INLINE void with_rows(Size rows, const Visit& visit) {
   visit.template operator()<Most>();
 }
 
+// Has memory work on the next block while this one is multiplied. A wrong guess is harmless.
+INLINE void fetch_next_block(const void* at, Size panel_bytes) {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(at) + kBlock / kPanel * panel_bytes;
+  __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+}
+
+template <int Rows, int Vectors>
+INLINE void store_tile(const Floats (&sums)[Rows][Vectors], float* y, Size stride) {
+  UNROLL for (int row = 0; row < Rows; ++row) {
+    UNROLL for (int v = 0; v < Vectors; ++v) store(y + row * stride + v * kLanes, sums[row][v]);
+  }
+}
+
 template <int Rows, class T>
 [[gnu::noinline]] void dense_tile(const float* x, Size x_stride, const T* panels, Size inputs,
                                   float* y, Size y_stride) {
@@ -31,6 +44,9 @@ template <int Rows, class T>
   Floats sums[Rows][kVectors] = {};
   for (Size i = 0; i < inputs; ++i) {
     Floats weights[kVectors];
+    UNROLL for (int p = 0; p < kVectors / kPanelVectors; ++p) {
+      fetch_next_block(panels + (p * inputs + i) * kPanel, kPanel * inputs * sizeof(T));
+    }
     UNROLL for (int v = 0; v < kVectors; ++v) {
       weights[v] =
           load(panels + (v / kPanelVectors * inputs + i) * kPanel + v % kPanelVectors * kLanes);
@@ -40,9 +56,7 @@ template <int Rows, class T>
       UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = fma(value, weights[v], sums[row][v]);
     }
   }
-  UNROLL for (int row = 0; row < Rows; ++row) {
-    UNROLL for (int v = 0; v < kVectors; ++v) store(y + row * y_stride + v * kLanes, sums[row][v]);
-  }
+  store_tile(sums, y, y_stride);
 }
 
 // Writes kBlock outputs for each row.
@@ -82,7 +96,7 @@ inline void round_row(const float* x, const Matrix& matrix, ByteRows to) {
     largest = max_lanes(largest);
     const Floats inverse = 127.0f / largest;
     for (Size at = start; at < end; at += kLanes) {
-      const Floats rounded = fma(load(x + at), inverse, splat(kRounder));
+      const Floats rounded = load(x + at) * inverse + kRounder;  // unfused: all builds agree
       write(to.bytes + at, low_bytes(Ints(rounded)));
       sum += rounded - kRounder;  // carries a NaN on, which the bytes cannot
     }
@@ -101,8 +115,7 @@ template <int Rows, int Bits>
   const auto lanes_of = [&](int v, Size lane_bytes) {
     return panels + v / kPanelVectors * panel_bytes + v % kPanelVectors * kLanes * lane_bytes;
   };
-  for (int row = 0; row < Rows; ++row) std::memset(y + row * kBlock, 0, kVectors * sizeof(Floats));
-
+  Floats totals[Rows][kVectors] = {};
   for (Size g = 0; g < groups; ++g, panels += kPanel * (4 + group * Bits / 8)) {
     Ints sums[Rows][kVectors];
     UNROLL for (int row = 0; row < Rows; ++row) {
@@ -110,6 +123,9 @@ template <int Rows, int Bits>
       UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = splat_int(start);
     }
     for (Size word = 0; word < group * Bits / 32; ++word) {
+      UNROLL for (int v = 0; v < kVectors; v += kPanelVectors) {
+        fetch_next_block(lanes_of(v, 4) + (word + 1) * 4 * kPanel, panel_bytes);
+      }
       UNROLL for (int half = 0; half < 8 / Bits; ++half) {
         Words levels[kVectors];
         UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -130,12 +146,12 @@ template <int Rows, int Bits>
       const Floats scale = load(header), bias = load(header + kPanel);
       UNROLL for (int row = 0; row < Rows; ++row) {
         const GroupScale& of_x = x.scales[row * groups + g];
-        float* out = y + row * kBlock + v * kLanes;
-        store(out, fma(__builtin_convertvector(sums[row][v], Floats), scale * of_x.scale,
-                       fma(bias, splat(of_x.scaled_sum), load(out))));
+        totals[row][v] = fma(__builtin_convertvector(sums[row][v], Floats), scale * of_x.scale,
+                             fma(bias, splat(of_x.scaled_sum), totals[row][v]));
       }
     }
   }
+  store_tile(totals, y, kBlock);
 }
 
 // Writes (rows, kBlock).

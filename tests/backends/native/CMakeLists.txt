@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.25)
+project(kernel_checks LANGUAGES CXX)
+add_subdirectory(../../../backends/native/kernels kernels)
+add_executable(check check.cpp)
+target_link_libraries(check PRIVATE kernels)
