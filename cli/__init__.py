@@ -41,8 +41,8 @@ def group(context: click.Context, backend: str | None) -> None:
 
 
 def main() -> NoReturn:
-    # OpenBLAS's idle threads would otherwise spin on the cores that our kernels need.
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    # NumPy's BLAS threads would spin on the cores that our kernels need. `cpu` turns them on.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.exit(run(sys.argv[1:]))
 

@@ -25,7 +25,7 @@ class Cuda(Gpu):
         if sys.platform != "linux":
             raise BackendError("it needs Linux and an NVIDIA GPU")
         if not mx.cuda.is_available():
-            raise BackendError("it needs an NVIDIA GPU and MLX's CUDA build (make install-cuda)")
+            raise BackendError("it needs an NVIDIA GPU and MLX's CUDA build (make cuda)")
         if not mx.device_count(mx.gpu):
             raise BackendError("no NVIDIA GPU is visible")
         return str(mx.device_info(mx.Device(mx.gpu))["device_name"])

@@ -48,11 +48,12 @@ class RwkvNetwork(Layer):
         self.version = kind.version
         self.vocabulary, self.width = builder.tensor("emb.weight", None, None).shape
         with self.backend.active():
+            # A tensor is held twice while it is packed, so the largest goes first.
+            self.head = builder.linear("head", self.vocabulary, self.width)
             self.emb = builder.embedding("emb")
             self.ln0 = builder.layer_norm("blocks.0.ln0", self.width)
             self.blocks = [Block(part, self.width, kind) for part in builder.numbered("blocks")]
             self.ln_out = builder.layer_norm("ln_out", self.width)
-            self.head = builder.linear("head", self.vocabulary, self.width)
         self.run_blocks = self.backend.compile(self._run_blocks)
 
     def new_state(self, batch: int = 1) -> State:

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from runner.backends.types import KeysValues
 from runner.models.builder import Builder
 from runner.models.layers import Conv1d, Layer, together
+from runner.weights.whisper import HEAD_SIZE
 
-HEAD_SIZE = 64  # in every size of Whisper
 AUDIO_POSITIONS = 1500  # 30 s, one every 20 ms
 
 
@@ -126,13 +126,13 @@ class Decoder(Layer):
         super().__init__(builder.backend)
         self.width = width
         self.vocabulary = builder.tensor("token_embedding.weight", None, width).shape[0]
+        # The head is the embedding, unless a converted model stores a quantised copy.
+        head = "head" if "head.weight" in builder else "token_embedding"
+        self.head = builder.linear(head, self.vocabulary, width)
         self.token_embedding = builder.embedding("token_embedding")
         self.positions = self.backend.constant(builder.array("positional_embedding", None, width))
         self.blocks = [DecoderBlock(part, width) for part in builder.numbered("blocks")]
         self.ln = builder.layer_norm("ln", width)
-        # The head is the embedding, unless a converted model stores a quantised copy.
-        head = "head" if "head.weight" in builder else "token_embedding"
-        self.head = builder.linear(head, self.vocabulary, width)
         self.run = self.backend.compile(self._run)
 
     def listen(self, features: mx.array) -> list[KeysValues]:
