@@ -12,6 +12,7 @@ from runner.errors import OutputError, UsageError
 from runner.weights.names import DEFAULT_RWKV
 
 LOADING = (*options.LOADING, "tokenizer")
+BATCH_SIZE = 16
 
 model_options = options.combined(
     options.model(DEFAULT_RWKV, "--model-id"),
@@ -53,6 +54,17 @@ decoding_options = options.combined(
     click.option("--ignore-eos", is_flag=True, help="Go on past the end-of-text token."),
     options.seed,
 )
+mode_options = options.combined(
+    click.option("--chat", is_flag=True, help="Reply to the prompt, or converse on a terminal."),
+    click.option("--system", metavar="TEXT", help="The chat's system message."),
+    click.option("--think", is_flag=True, help="Reason before replying (RWKV-7 G1)."),
+    click.option("--load-state", metavar="FILE", help="Go on from a saved place."),
+    click.option("--batch", metavar="FILE.jsonl", help='Run many prompts: {"prompt": ...} a line.'),
+    click.option(
+        "--batch-size", type=click.IntRange(1, 1024), metavar="N", help="Rows at once. Default: 16."
+    ),
+    click.option("--score", is_flag=True, help="Print the prompt's log-likelihood and perplexity."),
+)
 
 # Option: those that it cannot be combined with.
 _CONFLICTS = {
@@ -77,16 +89,8 @@ def read_prompt(prompt: str | None, prompt_file: str | None) -> str | None:
 @model_options
 @input_options
 @decoding_options
-@click.option("--chat", is_flag=True, help="Reply to the prompt, or converse on a terminal.")
-@click.option("--system", metavar="TEXT", help="The chat's system message.")
-@click.option("--think", is_flag=True, help="Reason before replying (RWKV-7 G1).")
+@mode_options
 @click.option("--save-state", metavar="FILE", help="Save the place after the prompt and the text.")
-@click.option("--load-state", metavar="FILE", help="Go on from a saved place.")
-@click.option("--batch", metavar="FILE.jsonl", help='Run many prompts: {"prompt": ...} a line.')
-@click.option(
-    "--batch-size", type=click.IntRange(1, 1024), metavar="N", help="Rows at once. Default: 16."
-)
-@click.option("--score", is_flag=True, help="Print the prompt's log-likelihood and perplexity.")
 @options.backend
 @options.precision
 @options.threads
@@ -98,7 +102,7 @@ def command(context: click.Context, /, output_format: str, quiet: bool, **values
     from runner.cli import rwkv_batch, rwkv_chat
     from runner.models.rwkv.options import Options
 
-    _check_combination(values)
+    check_combination(values)
     loading = options.take(values, *LOADING)
     batch, size, score = values.pop("batch"), values.pop("batch_size"), values.pop("score")
     chat, save, load = values.pop("chat"), values.pop("save_state"), values.pop("load_state")
@@ -120,7 +124,9 @@ def command(context: click.Context, /, output_format: str, quiet: bool, **values
     output = rwkv_output.Output(model, output_format, quiet)
     if batch:
         job = rwkv_batch.Batch(model, output, prompts.source_name(batch), values)
-        context.exit(job.score(text or "") if score else job.run(text or "", chat, size or 16))
+        context.exit(
+            job.score(text or "") if score else job.run(text or "", chat, size or BATCH_SIZE)
+        )
     elif score:
         output.score(model.score(text or "", state=values["state"]))
     elif text is None and chat:
@@ -132,7 +138,7 @@ def command(context: click.Context, /, output_format: str, quiet: bool, **values
             generation.state.save(save)
 
 
-def _check_combination(values: dict[str, Any]) -> None:
+def check_combination(values: dict[str, Any]) -> None:
     given = {name for name, value in values.items() if value is not None and value is not False}
     for name in given:
         if other := next((other for other in _CONFLICTS.get(name, ()) if other in given), None):
