@@ -121,7 +121,10 @@ class Accelerate(Backend):
             np.require(part, np.float16, ["C", "A"]).view(np.uint16)
             for part in (weight.scales, weight.biases)
         )
-        words, stored = np.require(weight.words, None, ["C", "A"]), self._module.Format[self.precision]
+        words, stored = (
+            np.require(weight.words, None, ["C", "A"]),
+            self._module.Format[self.precision],
+        )
         packed = self._engine.pack_quantized(words, scales, biases, stored)
         return _Panels(*weight.shape, (), weight.bits, weight.group, packed=packed)
 
