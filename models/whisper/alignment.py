@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.models.whisper.hearing import Hearing
-from runner.models.whisper.network import HEAD_SIZE, Decoder
+from runner.models.whisper.network import Decoder
 from runner.models.whisper.search import log_softmax_at, require_finite
 from runner.models.whisper.tape import Floats
 from runner.models.whisper.vocabulary import TIMESTAMPS_PER_SECOND
+from runner.weights.whisper import HEAD_SIZE
 
 MEDIAN_WIDTH = 7  # audio positions
 

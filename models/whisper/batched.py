@@ -23,6 +23,7 @@ LANGUAGE_CONFIDENCE = 0.5  # a first window may be a cough
 # speech: little if the model left a cue open, more if it claimed to have reached the end.
 LEAST_REST_IF_OPEN = 0.3
 LEAST_REST_IF_CLOSED = 1.5
+LEAST_ADVANCE = 5.0  # seconds passed over when it gives no timestamp to go on from
 
 
 @dataclass
@@ -32,7 +33,8 @@ class _Job:
     end: int  # sample
     left: Window | None
     language: Language | None = None
-    passes: list[tuple[Window, Reading, list[Cue]]] = field(default_factory=list)
+    # Cues on the recording's clock, their reading, and the samples that they lie between.
+    passes: list[tuple[list[Cue], Reading, int, int]] = field(default_factory=list)
 
 
 def transcribe_speech(transcriber: Transcriber, tape: Tape) -> Iterator[list[Segment]]:
@@ -68,9 +70,7 @@ def _finish(transcriber: Transcriber, batch: Sequence[Window]) -> Iterator[list[
     for job in jobs:
         while job.left:
             _decode(transcriber, [(other, other.left) for other in jobs if other.left])
-        segments = []
-        for window, reading, cues in job.passes:
-            segments += progress.write(cues, reading, window.start, window.end, words)
+        segments = [segment for each in job.passes for segment in progress.write(*each, words)]
         if job.language and (segments or job.language.settled):
             progress.language, progress.settled = job.language
         progress.position = job.end
@@ -90,9 +90,16 @@ def _decode(transcriber: Transcriber, work: Sequence[tuple[_Job, Window]]) -> No
     for index, (job, window) in enumerate(work):
         job.language, reading = languages[index], readings[index]
         cues, job.left = _sort_out(transcriber, window, reading)
-        if transcriber.options.word_timestamps or any(map(window.straddles, cues)):
+        # A loop or the token limit came before any closing timestamp.
+        adrift = not (reading.ended or reading.silent or job.left or any(c.closed for c in cues))
+        adrift = adrift and window.speech_until(LEAST_REST_IF_OPEN) > LEAST_ADVANCE
+        if adrift or transcriber.options.word_timestamps or any(map(window.straddles, cues)):
             transcriber.time_words(hearing, index, cues, job.language.code, window.duration)
-        job.passes.append((window, reading, [part for cue in cues for part in window.place(cue)]))
+        if adrift:  # the words tell how far it got
+            heard = max([LEAST_ADVANCE, *(cue.end for cue in cues)])
+            job.left = window.after(heard, LEAST_REST_IF_OPEN)
+        placed = [part for cue in cues for part in window.place(cue)]
+        job.passes.append((placed, reading, window.start, job.left.start if job.left else job.end))
 
 
 def _sort_out(
@@ -105,9 +112,8 @@ def _sort_out(
     complete = reading.ended and cues[-1].closed
     rest = None
     if closed := [cue for cue in cues if cue.closed]:
-        heard = closed[-1].end
-        if heard < window.speech_until(LEAST_REST_IF_CLOSED if complete else LEAST_REST_IF_OPEN):
-            rest = window.after(heard)
+        least = LEAST_REST_IF_CLOSED if complete else LEAST_REST_IF_OPEN
+        rest = window.after(closed[-1].end, least)
         if rest or reading.looped:
             cues = closed
     # What starts after the window's end was heard in the padding.

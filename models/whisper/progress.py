@@ -55,6 +55,8 @@ class Progress:
         A cue left with no time of its own joins the one before, so that no text is lost.
         """
         last_ms = end * 1000 // SAMPLE_RATE
+        if last_ms <= self.written_ms:  # under a millisecond of audio
+            return []
         kept: list[Cue] = []
         for cue in cues:
             first = max(round(cue.start * 1000), self.written_ms)

@@ -15,7 +15,7 @@ SPEECH_ENDS = 0.25  # below this one
 
 # Silero misses speech 40 dB down, so it hears the recording through an automatic gain.
 _TARGET_PEAK = 0.25
-_MAX_GAIN = 300.0  # 50 dB
+MAX_GAIN = 300.0  # 50 dB
 _GAIN_MEMORY = 31  # chunks for which a peak holds the gain down: 1 s
 
 
@@ -37,7 +37,7 @@ def listen_for_speech(tape: Tape, stride: int) -> Iterator[Chunk]:
         chunks = np.pad(samples, (0, -len(samples) % CHUNK)).reshape(-1, CHUNK)
         peaks = np.concatenate([peaks[-_GAIN_MEMORY:], np.abs(chunks).max(axis=1)])
         held = sliding_window_view(peaks, _GAIN_MEMORY + 1).max(axis=1, keepdims=True)
-        gains = _TARGET_PEAK / np.maximum(held, _TARGET_PEAK / _MAX_GAIN)
+        gains = _TARGET_PEAK / np.maximum(held, _TARGET_PEAK / MAX_GAIN)
         for at, probability in zip(count(0, CHUNK), detector(chunks * gains).tolist()):
             speech = probability >= (SPEECH_ENDS if speech else SPEECH_STARTS)
             yield Chunk(first + at, samples[at : at + CHUNK], probability, speech)

@@ -6,6 +6,7 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from runner.models.whisper.cues import Cue, Span
+from runner.models.whisper.levels import levelled
 from runner.models.whisper.mel import encoder_input, read_frames
 from runner.models.whisper.silero import CHUNK
 from runner.models.whisper.tape import SAMPLE_RATE, Floats, Tape
@@ -45,15 +46,17 @@ class Window:
                 self._stretches.append(Stretch(start, end, shift / SAMPLE_RATE))
 
     def mel(self, bins: int) -> Floats:
-        return encoder_input(*read_frames(Tape(chunk.samples for chunk in self.chunks), 0, bins))
+        return encoder_input(*read_frames(Tape([levelled(self.chunks)]), 0, bins))
 
     def speech_until(self, least: float) -> float:
         """The latest time that is followed by `least` seconds of speech, or else 0."""
         count = math.ceil(least / CHUNK_SECONDS)
         return self._speech[-count] * CHUNK_SECONDS if count <= len(self._speech) else 0
 
-    def after(self, heard: float) -> "Window":
-        """What follows the first `heard` seconds, which must leave some speech."""
+    def after(self, heard: float, least: float) -> "Window | None":
+        """What follows the first `heard` seconds, if it holds `least` seconds of speech."""
+        if heard >= self.speech_until(least):
+            return None
         first = max(int(heard / CHUNK_SECONDS), 1)
         speech = next(at for at in self._speech if at >= first)
         return Window(self.chunks[max(first, speech - int(SLACK / CHUNK_SECONDS)) :])

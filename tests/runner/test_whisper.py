@@ -33,6 +33,17 @@ HELLO_TOKENS = (50364, 2425, 293, 2928, 13, 639, 2099, 6613, 390, 1027, 538, 257
 HELLO_SCORES = {"avg_logprob": -0.35909, "no_speech_prob": 0.02472, "compression_ratio": 0.91304}
 HELLO_STARTS = [0.0, 0.62, 1.0, 1.84, 2.02, 2.36, 2.74, 3.12, 3.34, 3.58, 3.78]
 HELLO_ENDS = [0.62, 1.0, 1.38, 2.02, 2.36, 2.74, 3.12, 3.34, 3.58, 3.78, 4.06]
+JFK_WORDS = (
+    "and so my fellow americans ask not what your country can do for you "
+    "ask what you can do for your country"
+)
+
+
+def shortened(checkpoint, tokens):
+    """The same model, with room for only this many tokens a window."""
+    name = "decoder.positional_embedding"
+    positions = checkpoint.tensors[name][: 2 * tokens]
+    return replace(checkpoint, tensors={**checkpoint.tensors, name: positions})
 
 
 @pytest.fixture(scope="module")
@@ -85,11 +96,8 @@ def test_every_backend_takes_float64_audio_with_beams_and_words(backend_name, wh
 
 @pytest.mark.parametrize("beam_size", [1, 3])
 def test_running_ahead_gives_the_same_tokens_on_a_real_cache(tmp_path, beam_size):
-    checkpoint = open_whisper(str(write_whisper(tmp_path, width=64, layers=1)))
+    checkpoint = shortened(open_whisper(str(write_whisper(tmp_path, width=64, layers=1))), 30)
     results = []
-    positions = checkpoint.tensors["decoder.positional_embedding"][:60]  # so 30 tokens a window
-    tensors = {**checkpoint.tensors, "decoder.positional_embedding": positions}
-    checkpoint = replace(checkpoint, tensors=tensors)
     for backend in (open_backend("cpu"), RunsAhead()):
         whisper = runner.Whisper(checkpoint, backend)
         segments = whisper.transcribe(HELLO, beam_size=beam_size, **OPENAIS)
@@ -190,9 +198,18 @@ def test_a_sentence_broken_by_a_long_silence_becomes_two_segments(tiny):
     assert_well_formed(segments, 24.6)
 
 
-def test_quiet_speech_survives_beside_loud_speech(tiny, speech_fixtures):
-    audio = np.r_[read(speech_fixtures / "jfk-16k.flac"), silence(3), read() / 100]
-    assert spoken(tiny.transcribe(audio, language="en")).endswith(HELLO_WORDS)
+def test_quiet_speech_survives_between_loud_speech(tiny, speech_fixtures):
+    loud = read(speech_fixtures / "jfk-16k.flac")
+    audio = np.r_[loud, read() / 200, loud[: 5 * RATE]]
+    assert f"country {HELLO_WORDS} and so" in spoken(tiny.transcribe(audio, language="en"))
+
+
+def test_speech_after_the_token_limit_is_not_lost(whisper_tiny, speech_fixtures):
+    checkpoint = shortened(open_whisper(whisper_tiny), tokens=16)
+    whisper = runner.Whisper(checkpoint, open_backend())
+    segments = list(whisper.transcribe(speech_fixtures / "jfk-16k.flac", language="en"))
+    assert spoken(segments) == JFK_WORDS
+    assert len({segment.seek for segment in segments}) == 2
 
 
 def test_a_single_short_word_is_transcribed(tiny):
