@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.cli import terminal
-from runner.errors import InputError, OutputError, RunnerError
+from runner.errors import OutputError, RunnerError
 from runner.jobs.plan import Job
 from runner.transcripts import Summary
 from runner.transcripts.wrapping import one_line
@@ -83,7 +83,7 @@ class Display:
         self._end(job, earned=summary is not None)
 
     def failed(self, job: Job, error: Exception) -> None:
-        if not isinstance(error, InputError | OutputError):  # those name their file
+        if job.source not in str(error) and not isinstance(error, OutputError):
             print(f"{job.source}: ", end="", file=sys.stderr)
         terminal.report(error)
         self._failed += 1

@@ -28,8 +28,6 @@ _DEMUXERS = (
     "mpc8,mpeg,mpegts,mxf,nistsphere,nut,ogg,oma,rm,shn,tak,truehd,tta,voc,w64,wav,wtv,wv"
 )
 _OPTIONS = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
-# By default FFmpeg studies 5 s of a stream before it gives the first packet.
-_PIPE_OPTIONS = {"analyzeduration": "500000"}  # microseconds
 # These state their length; for the rest FFmpeg guesses it from the bit rate.
 _STATE_LENGTH = {"aiff", "asf", "avi", "flac", "flv", "matroska", "mov"}
 _SLACK = 0.5  # seconds by which a whole file may fall short of its stated length
@@ -41,15 +39,14 @@ def decode(stream: Stream, warn: Warn) -> Decoded:
     source: Any
     if stream.size is None:
         source = callbacks = Callbacks(stream)
-        options = _OPTIONS | _PIPE_OPTIONS
     else:
         if _is_unfinished_ogg(stream, stream.size):
             warn(CUT_SHORT)
-        callbacks, options = SeekableCallbacks(stream), dict(_OPTIONS)
+        callbacks = SeekableCallbacks(stream)
         descriptor = stream.descriptor()
         source = callbacks if descriptor is None else io.FileIO(descriptor, closefd=False)
     try:
-        container = av.open(source, "r", container_options=options, metadata_errors="replace")
+        container = av.open(source, "r", container_options=_OPTIONS, metadata_errors="replace")
     except (av.FFmpegError, OSError, ValueError) as error:
         callbacks.check()
         raise Undecodable(

@@ -31,8 +31,8 @@ from runner.errors import InputError, RunnerWarning, UsageError
 
 Source = str | os.PathLike[str] | BinaryIO | NDArray[Any]
 
-# MP4 and CAF may keep their index at the end, so a pipe is first copied to a temporary file.
-_NEEDS_SEEKING = re.compile(rb"....(ftyp|moov|mdat|wide|free)|caff", re.DOTALL)
+# MP4, CAF, AIFF and WavPack cannot always be read front to back, so a pipe is first copied.
+_NEEDS_SEEKING = re.compile(rb"....(ftyp|moov|mdat|wide|free)|caff|FORM|wvpk", re.DOTALL)
 # libsndfile opens these, but drops audio unannounced: the end of a variable-rate MP3 with no
 # length header, and every link of a chained Ogg but the first.
 _MP3_OR_OGG = re.compile(rb"ID3|\xff[\xe0-\xff]|OggS")

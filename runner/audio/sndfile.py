@@ -30,7 +30,7 @@ class _Forward(soundfile.SoundFile):  # type: ignore[misc]
 
 
 def decode(stream: Stream, warn: Warn) -> Decoded | None:
-    """None if libsndfile does not know the format."""
+    """None if libsndfile is not the one to read it."""
     callbacks = SeekableCallbacks(stream)
     descriptor = stream.descriptor()
     try:
@@ -38,6 +38,9 @@ def decode(stream: Stream, warn: Warn) -> Decoded | None:
         sound = _Forward(callbacks if descriptor is None else os.dup(descriptor))
     except soundfile.SoundFileError:
         callbacks.check()
+        return None
+    if sound.subtype.startswith("MPEG"):  # in a WAV; it would guess the length, and stop there
+        sound.close()
         return None
     check_layout(sound.samplerate, sound.channels)
     duration = sound.frames / sound.samplerate if sound.frames < _UNKNOWN_FRAMES else None

@@ -26,6 +26,7 @@ CONTAINERS = [
     ("matroska", "flac"),
     ("mpegts", "mp2"),
     ("flac", "flac"),
+    ("wav", "libmp3lame"),
 ]
 
 
