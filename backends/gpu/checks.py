@@ -9,6 +9,7 @@ from runner.backends import host
 from runner.backends.base import Backend
 from runner.backends.types import (
     Activation,
+    Graph,
     Projection,
     Wkv4Weights,
     Wkv6Inputs,
@@ -44,9 +45,15 @@ class _Problem:
     def draw(self, *shape: int, low: float = -1) -> mx.array:
         return mx.array(self.random.uniform(low, 1, shape).astype(np.float32))
 
-    def projection(self, activation: Activation, exact: bool = False) -> Projection:
-        matrix = self.backend.pack(self.random.normal(0, 0.1, (21, WIDTH)), exact)
-        return Projection(matrix, self.draw(21), activation)
+    def projection(
+        self, activation: Activation, exact: bool = False, shape: tuple[int, int] = (21, WIDTH)
+    ) -> Projection:
+        matrix = self.backend.pack(self.random.normal(0, 0.1, shape), exact)
+        return Projection(matrix, self.draw(shape[0]), activation)
+
+    def embed(self) -> Sequence[mx.array]:
+        table = self.backend.pack_table(self.random.normal(size=(5, WIDTH)))
+        return [self.backend.embed(table, np.array([[4, 0, 3]], np.int32))]
 
     def linear(self) -> Sequence[mx.array]:
         group = [self.projection("tanh"), self.projection("gelu"), self.projection("silu", True)]
@@ -94,10 +101,41 @@ class _Problem:
         weights = Wkv7Weights(*(self.draw(WIDTH) for _ in Wkv7Weights._fields))
         return self.backend.wkv7(inputs, weights, self.draw(2, HEADS, HEAD_SIZE, HEAD_SIZE))
 
+    def _shifted_linears(self, projections: Sequence[Projection]) -> Graph:
+        backend = self.backend
+        weight, bias, *mixes = (self.draw(WIDTH) for _ in range(2 + len(projections)))
+
+        def graph(x: mx.array, previous: mx.array) -> list[mx.array]:
+            normed = backend.layer_norm(x, weight, bias, 1e-5)
+            mixed, last = backend.token_shift(normed, previous, mixes)
+            return [*backend.linears(mixed, projections), last]
+
+        return graph
+
+    def normed_linear(self) -> Sequence[mx.array]:
+        graph = self._shifted_linears([self.projection("relu2"), self.projection("none")])
+        return self.backend.compile(graph)(self.draw(1, 1, WIDTH), self.draw(1, WIDTH))
+
+    def expanding_wkv7(self) -> Sequence[mx.array]:
+        wide = [self.projection("none", False, (WIDTH, WIDTH)) for _ in range(3)]
+        down = [self.projection("tanh", True, (24, WIDTH)) for _ in range(4)]
+        up = [self.projection("sigmoid", True, (WIDTH, 24)) for _ in range(4)]
+        project = self._shifted_linears(wide + down)
+        weights = Wkv7Weights(*(self.draw(WIDTH) for _ in Wkv7Weights._fields))
+
+        def graph(x: mx.array, previous: mx.array, state: mx.array) -> list[mx.array]:
+            r, k, v, *narrow, _ = project(x, previous)
+            w, a, gate, v_mix = self.backend.linears(narrow, up)
+            return [*self.backend.wkv7(Wkv7Inputs(r, w, k, v, a, gate, x, v_mix), weights, state)]
+
+        state = self.draw(1, HEADS, HEAD_SIZE, HEAD_SIZE)
+        return self.backend.compile(graph)(self.draw(1, 1, WIDTH), self.draw(1, WIDTH), state)
+
 
 CHECKS: dict[str, Callable[[_Problem], Sequence[mx.array]]] = {
     check.__name__: check
     for check in (
+        _Problem.embed,
         _Problem.linear,
         _Problem.epilogue,
         _Problem.layer_norm,
@@ -107,6 +145,8 @@ CHECKS: dict[str, Callable[[_Problem], Sequence[mx.array]]] = {
         _Problem.wkv4,
         _Problem.wkv6,
         _Problem.wkv7,
+        _Problem.normed_linear,
+        _Problem.expanding_wkv7,
     )
 }
 

@@ -7,8 +7,8 @@ from functools import cache
 
 import mlx.core as mx
 
-from runner.backends.gpu.fused import Gpu
 from runner.backends.gpu.launch import Launch, Program, read_source
+from runner.backends.gpu.merging import Gpu
 from runner.errors import BackendError
 
 # Or MLX raises once it has seen 800 different graphs, as a long-lived process will.

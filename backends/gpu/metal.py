@@ -5,8 +5,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from runner.backends.gpu.fused import Gpu
 from runner.backends.gpu.launch import Launch, Program, read_source
+from runner.backends.gpu.merging import Gpu
 from runner.errors import BackendError
 
 

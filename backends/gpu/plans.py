@@ -1,6 +1,7 @@
 """For each custom kernel, the launch that computes an operation with it."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -49,10 +50,36 @@ def _extras(inputs: Mapping[str, mx.array]) -> dict[str, str]:
     }
 
 
+def embed(table: mx.array, ids: mx.array) -> Launch:
+    inputs = {"table": table, "ids": ids if ids.dtype == mx.uint32 else ids.astype(mx.int32)}
+    outputs = {"y": ((*ids.shape, table.shape[1]), mx.float32)}
+    return Launch("embed", ids.size, 256, {"WIDTH": table.shape[1]}, inputs, outputs, {})
+
+
 def fits_linear(matrix: Matrix) -> bool:
     """Rows are whole chunks of eight, indices fit 32 bits, and no array is under 8 elements."""
     size = matrix.outputs * matrix.inputs
     return matrix.inputs % 8 == 0 and matrix.outputs >= 8 and 0 < size < 2**33
+
+
+def linear_groups(projections: Sequence[Projection]) -> list[list[int]]:
+    """The layers' indices, in groups that one launch can take."""
+    formats: dict[tuple[int | None, int], list[int]] = {}
+    for index, (matrix, _, _) in enumerate(projections):
+        formats.setdefault((matrix.bits, matrix.group), []).append(index)
+    groups = []
+    for (bits, _), indices in formats.items():
+        most = MAX_QUANTIZED_LAYERS if bits else MAX_DENSE_LAYERS
+        groups += [indices[at : at + most] for at in range(0, len(indices), most)]
+    return groups
+
+
+class Norm(NamedTuple):
+    """A layer norm of the layers' one input, and perhaps a token shift, done on the way in."""
+
+    table: mx.array  # the norm's weight and bias, then each layer's mix
+    eps: float
+    previous: mx.array | None  # if there is a shift; the launch's last output is then the next
 
 
 def linear(
@@ -60,26 +87,35 @@ def linear(
     projections: Sequence[Projection],
     gate: mx.array | None = None,
     residual: mx.array | None = None,
+    norm: Norm | None = None,
+    joined: bool = False,
 ) -> Launch:
-    """Layers whose matrices share a format. A gate or residual needs a layer on its own."""
-    matrix = projections[0].matrix
+    """One of `linear_groups`. A gate or residual needs a layer on its own.
+
+    If `joined`, the outputs follow each other in one flat array.
+    """
+    matrix, threads = projections[0].matrix, 128
     rows = xs[0].size // matrix.inputs
-    threads = 128
-    tile, outs, ahead = (1, 2, 4) if rows == 1 else (4, 4, 2) if rows <= 4 else (8, 4, 2)
+    tile = 1 if rows == 1 else 4 if rows <= 4 else 8
+    # More outputs a warp spread the cost of reading the input; fewer make more warps.
+    outs, ahead = (2, 4) if tile == 1 and not norm else (4, 2)
     inputs: dict[str, mx.array] = {}
-    outputs = {}
-    layers, runs = [], 0
+    outputs: dict[str, tuple[tuple[int, ...], mx.Dtype]] = {}
+    layers, runs, columns = [], 0, 0
     for n, (x, (own, bias, activation)) in enumerate(zip(xs, projections, strict=True)):
-        names = (f"weights{n}", f"scales{n}", f"offsets{n}")
-        inputs |= _given(**{f"x{n}": x.astype(mx.float32), f"bias{n}": bias})
-        inputs |= zip(names, own.arrays, strict=False)
+        source, target = "x0" if norm else f"x{n}", f"y0 + rows * {columns}" if joined else f"y{n}"
+        inputs |= _given(**{source: x.astype(mx.float32), f"bias{n}": bias})
+        inputs |= zip((f"weights{n}", f"scales{n}", f"offsets{n}"), own.arrays, strict=False)
         outputs[f"y{n}"] = ((*x.shape[:-1], own.outputs), mx.float32)
-        bias_name = "nullptr" if bias is None else f"bias{n}"
         layers.append(
-            f"LAYER({n}, {runs}, {own.inputs}, {own.outputs}, {bias_name}, ACT_{activation})"
+            f"LAYER({n}, {runs}, {source}, {own.inputs}, {target}, {own.outputs}, "
+            f"{'nullptr' if bias is None else f'bias{n}'}, ACT_{activation})"
         )
         runs += _spans(own.outputs, threads // WARP * outs)
+        columns += own.outputs
     inputs |= _spread(outputs["y0"][0], gate=gate, residual=residual)
+    if joined:
+        outputs = {"y0": ((rows * columns,), mx.float32)}
     macros = {
         "BITS": matrix.bits or 0,
         "GROUP": matrix.group,
@@ -90,6 +126,12 @@ def linear(
         "LAYERS": " ".join(layers),
         **_extras(inputs),
     }
+    if norm:
+        inputs |= _given(table=norm.table, previous=norm.previous)
+        macros |= {"NORM_WIDTH": matrix.inputs, "EPS": f"{float(norm.eps)}f"}
+        if norm.previous is not None:
+            macros["SHIFTS"] = 1
+            outputs["last"] = (norm.previous.shape, mx.float32)
     blocks = runs * _spans(rows, tile)
     return Launch("linear", blocks, threads, macros, inputs, outputs, {"rows": rows})
 
@@ -191,35 +233,70 @@ def wkv4(r: mx.array, k: mx.array, v: mx.array, weights: Wkv4Weights, state: mx.
 
 
 def wkv6(inputs: Wkv6Inputs, weights: Wkv6Weights, state: mx.array) -> Launch:
-    macros = {"VERSION": 6, "DECAY_INDEX": "channel" if inputs.w.ndim == 1 else "at"}
-    return _wkv_heads(_given(**inputs._asdict(), **weights._asdict()), state, macros)
+    arrays = _given(**inputs._asdict(), **weights._asdict())
+    macros = {
+        "VERSION": 6,
+        "DECAY_INDEX": "channel" if inputs.w.ndim == 1 else "at",
+        "GATED": int("gate" in arrays),
+    }
+    return _wkv_heads(arrays, state, macros, inputs.r.shape[1], inputs.r.dtype)
 
 
 def wkv7(inputs: Wkv7Inputs, weights: Wkv7Weights, state: mx.array) -> Launch:
     arrays = _given(**inputs._asdict(), **weights._asdict())
-    arrays["bonus"] = arrays.pop("r_k")
+    macros = {"VERSION": 7, "GATED": 1, "MIXES_VALUES": int({"v_first", "v_mix"} <= set(arrays))}
+    return _wkv_heads(arrays, state, macros, inputs.r.shape[1], inputs.r.dtype)
+
+
+def expanding_wkv7(
+    wide: mx.array,
+    starts: Sequence[int],
+    narrow: mx.array,
+    expansions: Sequence[tuple[int, Projection]],
+    table: mx.array,
+    v_first: mx.array | None,
+    state: mx.array,
+) -> Launch:
+    """One token's `wkv7`, which first makes w, a, the gate and any v_mix from their low ranks.
+
+    `wide` and `narrow` are joined outputs of `linear`: r, k and v are at `starts` in the one, and
+    each expansion's input at its number in the other. `table` is Wkv7Weights, then the biases.
+    """
+    arrays = _given(wide=wide, narrow=narrow, table=table, v_first=v_first)
+    steps, row = [], len(Wkv7Weights._fields)
+    for n, (start, (matrix, bias, activation)) in enumerate(expansions):
+        arrays[f"weights{n}"] = matrix.arrays[0]
+        shift = "0.0f" if bias is None else f"table[{row} * WIDTH + head + column]"
+        steps.append(f"EXPAND({n}, {start}, {matrix.inputs}, {shift}, ACT_{activation})")
+        row += bias is not None
     macros = {
         "VERSION": 7,
-        "MIXES_VALUES": int("v_first" in arrays and "v_mix" in arrays),
-        "MAX_DECAY_RATE": f"{MAX_DECAY_RATE}f",
+        "GATED": 1,
+        "MIXES_VALUES": int(v_first is not None and len(expansions) == 4),
+        "EXPANSIONS": " ".join(steps),
+        **dict(zip(("R_START", "K_START", "V_START"), starts, strict=True)),
     }
-    return _wkv_heads(arrays, state, macros)
+    return _wkv_heads(arrays, state, macros, 1, mx.float32)
 
 
 def _wkv_heads(
-    arrays: Mapping[str, mx.array], state: mx.array, own: Mapping[str, object]
+    arrays: Mapping[str, mx.array],
+    state: mx.array,
+    own: Mapping[str, object],
+    time: int,
+    dtype: mx.Dtype,
 ) -> Launch:
-    r = arrays["r"]
     batch, heads, size, _ = state.shape
     macros = {
         **own,
         "HEADS": heads,
         "SIZE": size,
-        "TOKENS": min(16, 1024 // size),  # keeps shared memory under Metal's 32 KB
+        # Shared memory must stay under Metal's 32 KB.
+        "TOKENS": 1 if "EXPANSIONS" in own else min(16, 1024 // size),
         "HEAD_NORM_EPS": f"{HEAD_NORM_EPS}f",
-        "GATE": _optional(arrays, "gate", "at", 1.0),
+        "MAX_DECAY_RATE": f"{MAX_DECAY_RATE}f",
     }
     inputs = {**arrays, "state": state}
-    outputs = {"y": (r.shape, r.dtype), "next_state": (state.shape, mx.float32)}
-    sizes = {"time": r.shape[1]}
+    outputs = {"y": ((batch, time, heads * size), dtype), "next_state": (state.shape, mx.float32)}
+    sizes = {"rows": batch} if "EXPANSIONS" in own else {"time": time}
     return Launch("wkv_heads", batch * heads, 4 * size, macros, inputs, outputs, sizes)

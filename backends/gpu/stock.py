@@ -18,10 +18,11 @@ os.environ["MLX_ENABLE_TF32"] = "0"
 class Stock(Backend):
     """Matrices and their products are 16-bit; state, sums and the residual stream are float32."""
 
-    device: ClassVar[mx.DeviceType] = mx.gpu
+    device = mx.gpu
     precisions = ("float16", "bfloat16", "float32", "int8", "int4")
-    xp = mx
+    xp: ClassVar[Any] = mx
     runs_ahead = True
+    piece_length = 2048
     # The entry of `mx.device_info` that says how many bytes a process can have.
     memory_entry: ClassVar[str]
 

@@ -55,11 +55,13 @@ class RwkvNetwork(Layer):
             self.blocks = [Block(part, self.width, kind) for part in builder.numbered("blocks")]
             self.ln_out = builder.layer_norm("ln_out", self.width)
         self.run_blocks = self.backend.compile(self._run_blocks)
-
-    def new_state(self, batch: int = 1) -> State:
         shift = np.zeros(self.width, np.float32)
         parts = [part for block in self.blocks for part in (shift, block.att.new_state(), shift)]
-        return [mx.array(part[None].repeat(batch, axis=0)) for part in parts]
+        self._blank = [mx.array(part[None]) for part in parts]  # made once: uploads are slow
+
+    def new_state(self, batch: int = 1) -> State:
+        with self.backend.active():
+            return [mx.broadcast_to(part, (batch, *part.shape[1:])) for part in self._blank]
 
     def __call__(self, ids: Any, state: State, sampled: bool = False) -> tuple[mx.array, State]:
         """Read (batch, time) ids: the (batch, time, width) features, and the next state."""

@@ -3,13 +3,13 @@
 import ctypes
 import subprocess
 import tempfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 
-from runner.backends.gpu.fused import Gpu
+from runner.backends.gpu.merging import Gpu
 
 PRELUDE = Path(__file__).with_name("emulator.h").read_text()
 
@@ -40,15 +40,15 @@ class Emulated(Gpu):
         return 2**32
 
     def compile(self, graph):
-        return graph
+        return partial(self.merged, graph)
 
-    def edit(self, kernel, body):
+    def edit(self, body):
         """Where a test plants a fault."""
         return body
 
     def launch(self, launch):
         program = launch.program()
-        body = self.edit(launch.kernel, program.body("this_block", "this_thread"))
+        body = self.edit(program.body("this_block", "this_thread"))
         names = [name for name, _ in (*program.inputs, *program.outputs)] + list(program.sizes)
         library = build(
             f"{program.header(PRELUDE)}"

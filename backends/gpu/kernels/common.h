@@ -22,16 +22,33 @@ FUNCTION float block_sum(float x, GROUP_MEMORY float* partial, int warp, int lan
   return lanes_sum<WARP>(lane < WARPS ? partial[lane] : 0.0f);
 }
 
+// The mean of a row's distances from `centre`, or of their squares, in every lane of a warp.
+template <int LENGTH, bool SQUARED>
+FUNCTION float warp_moment(const DEVICE float* row, float centre, int lane) {
+  float sum = 0.0f;
+  for (int first = lane; first < LENGTH; first += 16 * WARP) {
+    UNROLL for (int i = 0; i < 16; i++) {
+      const float distance = row[min(first + i * WARP, LENGTH - 1)] - centre;
+      if (first + i * WARP < LENGTH) sum += SQUARED ? distance * distance : distance;
+    }
+  }
+  return lanes_sum<WARP>(sum) / LENGTH;
+}
+
 // Eight neighbours, which one instruction or two can fetch.
 template <typename T>
 struct alignas(16) Eight {
   T at[8];
 };
 
-// An input may be a slice that starts at any address.
+// From a weight or a kernel's output, at a multiple of eight.
+template <typename T>
+FUNCTION Eight<T> load8_aligned(const DEVICE T* from) { return *(const DEVICE Eight<T>*)from; }
+
+// Any other input may be a slice that starts at any address.
 template <typename T>
 FUNCTION Eight<T> load8(const DEVICE T* from) {
-  if (is_aligned(from)) return *(const DEVICE Eight<T>*)from;
+  if (is_aligned(from)) return load8_aligned(from);
   Eight<T> values;
   UNROLL for (int i = 0; i < 8; i++) values.at[i] = from[i];
   return values;
@@ -42,6 +59,20 @@ FUNCTION Eight<float> widen(Eight<T> narrow) {
   Eight<float> wide;
   UNROLL for (int i = 0; i < 8; i++) wide.at[i] = float(narrow.at[i]);
   return wide;
+}
+
+// A short, aligned dot product, which LANES neighbouring lanes share and all receive.
+template <int LENGTH, int LANES, typename T>
+FUNCTION float shared_dot(const DEVICE float* x, const DEVICE T* weights, int part) {
+  float sum = 0.0f;
+  UNROLL for (int lap = 0; lap < LENGTH; lap += 8 * LANES) {
+    const int from = min(lap + 8 * part, LENGTH - 8);
+    const Eight<float> values = load8_aligned(x + from), w = widen(load8_aligned(weights + from));
+    if (lap + 8 * part < LENGTH) {
+      UNROLL for (int i = 0; i < 8; i++) sum += values.at[i] * w.at[i];
+    }
+  }
+  return lanes_sum<LANES>(sum);
 }
 
 FUNCTION void store(DEVICE float* to, float x) { *to = x; }

@@ -1,5 +1,8 @@
 // Several independent linear layers on a few float32 rows, with their epilogues.
 // A warp makes OUTS outputs for TILE rows; its lanes take turns at chunks of eight weights.
+//
+// With a NORM_WIDTH, their one input is normalised as it is read, and if SHIFTS, mixed with
+// `previous`. `table` holds the norm's weight and bias, then each layer's mix.
 
 #if BITS
 struct alignas(BITS) Chunk {
@@ -22,15 +25,15 @@ auto x = x0;
 auto weights = weights0;
 auto y = y0;
 const DEVICE float* bias = nullptr;
-int chunks = 0, outputs = 0, first_output = 0;
+int layer = 0, chunks = 0, outputs = 0, first_output = 0;
 Activation activation = ACT_none;
-#define LAYER(n, FIRST_RUN, INPUTS, OUTPUTS, BIAS, ACTIVATION)   \
-  if (run >= FIRST_RUN) {                                        \
-    x = x##n, weights = weights##n, y = y##n, bias = BIAS;       \
-    CHOOSE_LEVELS(n);                                            \
-    chunks = INPUTS / 8, outputs = OUTPUTS;                      \
-    first_output = ((run - FIRST_RUN) * WARPS + warp) * OUTS;    \
-    activation = ACTIVATION;                                     \
+#define LAYER(n, FIRST_RUN, X, INPUTS, Y, OUTPUTS, BIAS, ACTIVATION) \
+  if (run >= FIRST_RUN) {                                            \
+    layer = n, x = X, weights = weights##n, y = Y, bias = BIAS;      \
+    CHOOSE_LEVELS(n);                                                \
+    chunks = INPUTS / 8, outputs = OUTPUTS;                          \
+    first_output = ((run - FIRST_RUN) * WARPS + warp) * OUTS;        \
+    activation = ACTIVATION;                                         \
   }
 LAYERS
 
@@ -40,6 +43,18 @@ const bool finishes = lane < TILE * OUTS && row < rows && output < outputs;
 const int at = finishes ? row * outputs + output : 0;
 const float shift = finishes && bias != nullptr ? bias[output] : 0.0f;
 const float times = GATE, plus = RESIDUAL;
+
+#ifdef NORM_WIDTH
+SHARED float means[TILE];
+SHARED float spreads[TILE];  // one over the standard deviation
+for (int r = warp; r < TILE; r += WARPS) {
+  const auto own_row = x + min(first_row + r, rows - 1) * NORM_WIDTH;
+  const float mean = warp_moment<NORM_WIDTH, false>(own_row, 0.0f, lane);
+  const float variance = warp_moment<NORM_WIDTH, true>(own_row, mean, lane);
+  if (lane == 0) means[r] = mean, spreads[r] = rsqrt(variance + EPS);
+}
+barrier();
+#endif
 
 float sums[TILE][OUTS];
 UNROLL for (int r = 0; r < TILE; r++) {
@@ -77,8 +92,32 @@ for (int first = lane; first < chunks; first += AHEAD * WARP) {
         w[o] = widen(fetched[a][o]);
 #endif
       }
+#ifdef NORM_WIDTH
+      const Eight<float> gains = load8_aligned(table + chunk * 8);
+      const Eight<float> shifts = load8_aligned(table + NORM_WIDTH + chunk * 8);
+#endif
+#ifdef SHIFTS
+      const Eight<float> shares = load8_aligned(table + (2 + layer) * NORM_WIDTH + chunk * 8);
+#endif
       UNROLL for (int r = 0; r < TILE; r++) {
-        const Eight<float> values = load8(x + (min(first_row + r, rows - 1) * chunks + chunk) * 8);
+        const int from = (min(first_row + r, rows - 1) * chunks + chunk) * 8;
+        Eight<float> values = load8(x + from);
+#ifdef SHIFTS
+        const Eight<float> before = load8(previous + from);
+#endif
+#ifdef NORM_WIDTH
+        UNROLL for (int i = 0; i < 8; i++) {
+          values.at[i] = (values.at[i] - means[r]) * spreads[r] * gains.at[i] + shifts.at[i];
+        }
+#endif
+#ifdef SHIFTS
+        if (run == 0 && warp == 0) {
+          UNROLL for (int i = 0; i < 8; i++) last[from + i] = values.at[i];
+        }
+        UNROLL for (int i = 0; i < 8; i++) {
+          values.at[i] += (before.at[i] - values.at[i]) * shares.at[i];
+        }
+#endif
         UNROLL for (int o = 0; o < OUTS; o++) {
           UNROLL for (int i = 0; i < 8; i++) sums[r][o] += values.at[i] * w[o].at[i];
         }

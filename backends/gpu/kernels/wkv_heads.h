@@ -27,6 +27,26 @@ const long own = long(block) * SIZE * SIZE + column;
 float held[KEYS];
 UNROLL for (int i = 0; i < KEYS; i++) held[i] = state[own + KEY(i) * SIZE];
 
+#ifdef EXPANSIONS
+// One token, whose w, a, gate and v_mix are first made from their low ranks, for this head alone.
+const int time = 1;
+const auto r = wide + rows * R_START, k = wide + rows * K_START, v = wide + rows * V_START;
+const auto k_k = table, k_a = table + WIDTH, r_k = table + 2 * WIDTH;
+const auto norm_weight = table + 3 * WIDTH, norm_bias = table + 4 * WIDTH;
+SHARED float expanded[4][SIZE];
+#define EXPAND(n, START, RANK, BIAS, ACTIVATION)                                            \
+  {                                                                                         \
+    const float sum = shared_dot<RANK, PARTS>(narrow + rows * START + block / HEADS * RANK, \
+                                              weights##n + (head + column) * RANK, part);   \
+    if (part == n) expanded[n][column] = activate(sum + BIAS, ACTIVATION);                  \
+  }
+EXPANSIONS
+barrier();
+#define LOW_RANK(n, name) expanded[n][c]
+#else
+#define LOW_RANK(n, name) float(name[at])
+#endif
+
 for (int first = 0; first < time; first += TOKENS) {
   const int count = min(TOKENS, time - first);
   const long origin = (long(block / HEADS) * time + first) * WIDTH;
@@ -41,19 +61,19 @@ for (int first = 0; first < time; first += TOKENS) {
         const float read = float(r[at]);
         float key = float(k[at]), value = float(v[at]);
 #if VERSION == 7
-        const float rate = float(a[at]), erase = key * k_k[channel];
+        const float rate = LOW_RANK(1, a), erase = key * k_k[channel];
 #if MIXES_VALUES
-        value += (float(v_first[at]) - value) * float(v_mix[at]);
+        value += (float(v_first[at]) - value) * LOW_RANK(3, v_mix);
 #endif
         key *= 1.0f + (rate - 1.0f) * k_a[channel];
-        keeps[t][c] = exp(-MAX_DECAY_RATE * float(w[at]));
+        keeps[t][c] = exp(-MAX_DECAY_RATE * LOW_RANK(0, w));
         erases[t][c] = erase, overwrites[t][c] = erase * rate;
-        erase_square += erase * erase;
+        erase_square += erase * erase, own_share += read * key * r_k[channel];
 #else
         keeps[t][c] = exp(-exp(float(w[DECAY_INDEX])));
+        own_share += read * key * bonus[channel];
 #endif
         rs[t][c] = read, ks[t][c] = key, vs[t][c] = value;
-        own_share += read * key * bonus[channel];
       }
     }
     own_share = lanes_sum<WARP>(own_share);
@@ -103,7 +123,10 @@ for (int first = 0; first < time; first += TOKENS) {
 #if VERSION == 7
         result += bonuses[t] * vs[t][c];
 #endif
-        store(y + at, result * GATE);
+#if GATED
+        result *= LOW_RANK(2, gate);
+#endif
+        store(y + at, result);
       }
     }
   }

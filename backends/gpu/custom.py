@@ -1,11 +1,10 @@
-"""The GPU backend: each operation as one launch of a custom kernel, where that kernel works."""
+"""Each operation as one launch of a custom kernel, where that kernel works."""
 
 import copy
 import warnings
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import mlx.core as mx
 
@@ -14,7 +13,6 @@ from runner.backends.gpu.checks import CHECKS, find_fault
 from runner.backends.gpu.launch import Launch
 from runner.backends.gpu.stock import Stock
 from runner.backends.types import (
-    Graph,
     KeysValues,
     Projection,
     Wkv4Weights,
@@ -25,13 +23,12 @@ from runner.backends.types import (
 )
 from runner.errors import RunnerWarning
 
-COMPILED_SHAPES = 64  # of one graph; the least recently used goes first
 # What a deep RWKV adds to its residual stream can pass 65504, float16's greatest. Such a
 # product is divided by this before it is rounded to 16 bits, and multiplied after.
 HEADROOM = 64.0
 
 
-class Gpu(Stock):
+class Custom(Stock):
     """With few rows, launches are the cost: activations stay float32 and every kernel is ours.
 
     With many, activations are 16-bit, and products and attention go to MLX's tuned libraries.
@@ -59,19 +56,6 @@ class Gpu(Stock):
                 warnings.warn(message, RunnerWarning, stacklevel=1)
         return self._verdicts[kernel]
 
-    def compile(self, graph: Graph) -> Graph:
-        @lru_cache(COMPILED_SHAPES)
-        def compiled(*_shapes: tuple[int, ...]) -> Graph:
-            # A new function each time: MLX files its traces under the function, for good.
-            return mx.compile(lambda *arrays: graph(*arrays))
-
-        def run(*arrays: mx.array) -> Sequence[mx.array]:
-            if not all(self._verdicts.values()):
-                return graph(*arrays)  # plain definitions may read their inputs on the host
-            return compiled(*(array.shape for array in arrays))(*arrays)
-
-        return run
-
     def _is_few(self, x: mx.array) -> bool:
         return x.size <= self.few_rows * x.shape[-1]
 
@@ -82,6 +66,13 @@ class Gpu(Stock):
         """Whether this product is one for our kernel, which streams the weights past few rows."""
         fits = x.size > 0 and self._is_few(x) and plans.fits_linear(projection.matrix)
         return fits and self.works("linear")
+
+    def embed(self, table: mx.array, ids: Any) -> mx.array:
+        if not (ids.size and self.works("embed")):
+            return super().embed(table, ids)
+        return self.launch(plans.embed(table, ids if isinstance(ids, mx.array) else mx.array(ids)))[
+            0
+        ]
 
     def linear(
         self,
@@ -109,19 +100,12 @@ class Gpu(Stock):
     def linears(
         self, inputs: Sequence[mx.array], projections: Sequence[Projection]
     ) -> list[mx.array]:
+        if not all(map(self._streams, inputs, projections)):
+            return super().linears(inputs, projections)
         results: dict[int, mx.array] = {}
-        formats: dict[tuple[int | None, int], list[int]] = {}
-        for index, (x, projection) in enumerate(zip(inputs, projections, strict=True)):
-            if self._streams(x, projection):
-                matrix = projection.matrix
-                formats.setdefault((matrix.bits, matrix.group), []).append(index)
-            else:
-                results[index] = self.linear(x, projection)
-        for (bits, _), indices in formats.items():
-            most = plans.MAX_QUANTIZED_LAYERS if bits else plans.MAX_DENSE_LAYERS
-            for group in (indices[at : at + most] for at in range(0, len(indices), most)):
-                plan = plans.linear([inputs[i] for i in group], [projections[i] for i in group])
-                results.update(zip(group, self.launch(plan), strict=True))
+        for group in plans.linear_groups(projections):
+            plan = plans.linear([inputs[i] for i in group], [projections[i] for i in group])
+            results.update(zip(group, self.launch(plan), strict=True))
         return [results[index] for index in range(len(inputs))]
 
     def layer_norm(
