@@ -74,7 +74,7 @@ class Sampler:
             ids = logits.argmax(axis=-1)
             if self.drawn and xp is np:
                 for index in self.drawn:
-                    ids[index] = _draw_from_shortlist(logits[index], self.rows[index])
+                    ids[index] = draw(np, logits[index, None], [self.rows[index]])[0]
             elif self.drawn:
                 greedy = xp.array([row.options.greedy for row in self.rows])
                 ids = xp.where(greedy, ids, draw(xp, logits, self.rows))
@@ -135,20 +135,15 @@ class Penalties:
         self.step = self.step + 1
 
 
-def draw(xp: Any, logits: Any, rows: Sequence[RowSampler], total: Any = None) -> Any:
-    """A column for each row. If some were left out, `total` is the odds' sum with them."""
+def draw(xp: Any, logits: Any, rows: Sequence[RowSampler]) -> Any:
+    """(rows,) ids. NumPy takes one row at a time, which then stays in the processor's cache."""
     options = [row.options for row in rows]
     shifted = logits - logits.max(axis=-1, keepdims=True)
     weights = odds = xp.exp(shifted)  # against the likeliest token
     floor = _column(xp, [option.min_p for option in options])
     if any(option.top_p < 1 or option.top_k for option in options):
-        width = logits.shape[-1]
-        ordered = xp.sort(odds, axis=-1)[:, ::-1]
-        total = odds.sum(axis=-1, keepdims=True) if total is None else total
-        share = _column(xp, [option.top_p if option.top_p < 1 else 2 for option in options])
-        limit = xp.array([[min(option.top_k or width, width) - 1] for option in options])
-        last = xp.minimum(_first_reaching(xp, ordered, share * total), limit)
-        floor = xp.maximum(floor, xp.take_along_axis(ordered, last, axis=-1))
+        cut = _cut_unsorted(odds[0], options[0]) if xp is np else _cut(xp, odds, options)
+        floor = xp.maximum(floor, cut)
     heats = [1 if option.greedy else option.temperature for option in options]
     if any(heat != 1 for heat in heats):
         weights = xp.exp(shifted / _column(xp, heats))
@@ -158,21 +153,31 @@ def draw(xp: Any, logits: Any, rows: Sequence[RowSampler], total: Any = None) ->
     return _first_reaching(xp, weights, uniforms * weights.sum(axis=-1, keepdims=True))[:, 0]
 
 
-def _draw_from_shortlist(logits: Any, row: RowSampler) -> int:
-    """`draw` among the few tokens that could pass the cuts, which spares a CPU the full sort."""
-    options = row.options
-    odds = np.exp(logits - logits.max())
-    total = odds.sum()
+def _cut(xp: Any, odds: Any, options: Sequence[Options]) -> Any:
+    """(rows, 1): the least odds that pass top-p and top-k."""
+    width = odds.shape[-1]
+    ordered = xp.sort(odds, axis=-1)[:, ::-1]
+    share = _column(xp, [option.top_p if option.top_p < 1 else 2 for option in options])
+    last = _first_reaching(xp, ordered, share * odds.sum(axis=-1, keepdims=True))
+    limit = xp.array([[min(option.top_k or width, width) - 1] for option in options])
+    return xp.take_along_axis(ordered, xp.minimum(last, limit), axis=-1)
+
+
+def _cut_unsorted(odds: Any, options: Options) -> Any:
+    """`_cut` for a CPU, where sorting the vocabulary takes as long as a small model's step."""
+    cut, total = np.float32(0), odds.sum()
     # Tokens below this cannot add up to the share that top-p drops.
-    floor = max(options.min_p, (1 - options.top_p) * total / len(odds) * 0.99)
-    kept = ~(odds < floor)  # a row of NaN keeps them all, for the caller to find
-    if not options.top_k and np.count_nonzero(kept) > len(kept) // 2:
-        return int(draw(np, logits[None], [row])[0])
-    listed = np.flatnonzero(kept)
-    if 0 < options.top_k < len(listed):
-        odds = odds.take(listed)
-        listed = listed[~(odds < np.partition(odds, -options.top_k)[-options.top_k])]
-    return int(listed[draw(np, logits.take(listed)[None], [row], total)[0]])
+    odds = odds.compress(odds >= (1 - options.top_p) * total / len(odds) * 0.99)
+    if 0 < options.top_k < len(odds):
+        cut = np.partition(odds, -options.top_k)[-options.top_k]
+    if options.top_p < 1 and len(odds):  # NaN leaves none
+        # A positive float's leading bits put it in a bucket; only the one at the cut is sorted.
+        buckets = (np.float32(1).view(np.int32) - odds.view(np.int32)) >> 17
+        goal, sums = options.top_p * total, np.bincount(buckets, odds)[None]
+        bucket = _first_reaching(np, sums, goal).item()
+        edge = np.sort(odds[buckets == bucket])[None, ::-1]
+        cut = max(cut, edge[0, _first_reaching(np, edge, goal - sums[:, :bucket].sum()).item()])
+    return cut
 
 
 def _first_reaching(xp: Any, weights: Any, goal: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Both array modules, and the CPU's shortlist, against the rules written plainly in float64."""
+"""Both array modules, and the CPU's short cuts, against the rules written plainly in float64."""
 
 import mlx.core as mx
 import numpy as np
