@@ -1,0 +1,79 @@
+"""`runner serve`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+import runner
+from runner.cli import options, terminal
+from runner.cli.options import Command
+from runner.errors import BackendError, UsageError
+from runner.server.limits import Limits
+
+_EXTRA = ("starlette", "uvicorn", "python_multipart")
+
+
+def _limit(name: str, text: str, most: int | None = None) -> Callable[[Command], Command]:
+    default = getattr(Limits, name.replace("-", "_"))
+    return click.option(
+        f"--{name}",
+        type=click.IntRange(1, most),
+        default=default,
+        metavar="N",
+        help=f"{text} Default: {default}.",
+    )
+
+
+@click.command("serve")
+@click.option("--rwkv", metavar="MODEL", help="Serve this model for completions and chat.")
+@click.option("--whisper", metavar="MODEL", help="Serve this model for audio.")
+@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="Default: 8000.")
+@click.option(
+    "--api-key", envvar="RUNNER_API_KEY", help="Require this key. Default: $RUNNER_API_KEY."
+)
+@_limit("batch-size", "RWKV rows decoded together.", 1024)
+@_limit("max-queue", "Requests in hand for each model.")
+@_limit("max-prompt-tokens", "In one request.")
+@_limit("max-upload-mb", "For one recording.")
+@_limit("max-audio-minutes", "For one recording.")
+@click.option("--tokenizer", metavar="world|neox|bytes|PATH", help="RWKV's, if not its own.")
+@click.option("--revision", help="A branch, tag or commit, when one model is served.")
+@options.offline
+@options.backend
+@options.precision
+@options.threads
+@options.seed
+@options.quiet
+def command(host: str, port: int, api_key: str | None, seed: int, **values: Any) -> None:
+    """Keep models loaded behind OpenAI's HTTP API."""
+    names = {kind: name for kind in ("rwkv", "whisper") if (name := values.pop(kind))}
+    loading, tokenizer = options.take(values, *options.LOADING), values.pop("tokenizer")
+    del values["quiet"]  # it has hushed the downloads
+    if not names:
+        raise UsageError("name what to serve: --rwkv MODEL, --whisper MODEL, or both")
+    if loading["revision"] and len(names) > 1:
+        raise UsageError("--revision belongs to one repo; serve one model, or use local folders")
+    if api_key is not None and not api_key.strip():
+        raise UsageError("--api-key is empty; give a key, or leave the option out")
+    try:
+        from runner.server import running
+        from runner.server.service import Served
+    except ImportError as error:
+        if (error.name or "").partition(".")[0] not in _EXTRA:
+            raise
+        raise BackendError(
+            "`runner serve` needs the optional server packages.\n"
+            "In your clone of runner, run: pip install '.[serve]'"
+        ) from error
+
+    with running.listen(host, port, api_key) as listener:
+        models = {}
+        if name := names.get("rwkv"):
+            models["rwkv"] = Served(name, runner.load_rwkv(name, tokenizer=tokenizer, **loading))
+        if name := names.get("whisper"):
+            models["whisper"] = Served(name, runner.load_whisper(name, **loading))
+        server = running.Server(models, Limits(**values), api_key and api_key.strip(), seed)
+        terminal.emit(f"Serving {' and '.join(names.values())} at {running.url_of(listener)}\n")
+        server.run(listener)

@@ -1,0 +1,79 @@
+"""The routes, the API key, and OpenAI's shape for every error."""
+
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from functools import partial
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from runner.errors import RunnerError
+from runner.server import audio, text
+from runner.server.protocol import ApiError, json_response
+from runner.server.service import Service
+
+
+def make_app(service: Service, api_key: str | None) -> ASGIApp:
+    common = {"object": "model", "created": int(time.time()), "owned_by": "runner"}
+    cards = {
+        kind: {"id": served.name, **common, "kind": kind}
+        | {"backend": served.model.backend, "precision": served.model.precision}
+        for kind, served in service.models.items()
+    }
+
+    async def health(_: Request) -> Response:
+        return json_response({"status": "ok", "requests": service.queued.total()})
+
+    async def models(request: Request) -> Response:
+        if (name := request.path_params.get("name")) is None:
+            return json_response({"object": "list", "data": list(cards.values())})
+        for kind, card in cards.items():
+            if name in service.names(kind):
+                return json_response(card)
+        raise ApiError(404, f"the model {name!r:.80} is not served", "model", "model_not_found")
+
+    posts: dict[str, Callable[[Request], Awaitable[Response]]] = {
+        "/v1/completions": partial(text.respond, service, text.Completion),
+        "/v1/chat/completions": partial(text.respond, service, text.Chat),
+        "/v1/audio/transcriptions": partial(audio.respond, service, "transcribe"),
+        "/v1/audio/translations": partial(audio.respond, service, "translate"),
+    }
+    routes = [
+        Route("/health", health),
+        Route("/v1/models", models),
+        Route("/v1/models/{name:path}", models),
+        *(Route(path, respond, methods=["POST"]) for path, respond in posts.items()),
+    ]
+    # Starlette also passes on an error that only `Exception` matches, for uvicorn to log.
+    handled = (ApiError, RunnerError, HTTPException, ClientDisconnect, Exception)
+    inner = Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, _explain))
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        if api_key and scope["path"] != "/health" and not _authorised(Request(scope), api_key):
+            message = "the API key is missing or wrong; send `Authorization: Bearer KEY`"
+            await ApiError(401, message, code="invalid_api_key").response()(scope, receive, send)
+            return
+        async with AsyncExitStack() as scope["runner.cleanup"]:
+            await inner(scope, receive, send)
+
+    return app
+
+
+def _authorised(request: Request, api_key: str) -> bool:
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    same = secrets.compare_digest(key.strip().encode("latin-1"), api_key.encode())
+    return same and scheme.lower() == "bearer"
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"{request.method} {request.url.path}: {error.detail}")
+    elif isinstance(error, ClientDisconnect):
+        error = ApiError(499, "the client closed the connection")
+    return ApiError.of(error).response()

@@ -1,0 +1,86 @@
+"""What all routes share of OpenAI's protocol: errors, fields and event streams."""
+
+import json
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+from starlette.responses import Response, StreamingResponse
+
+from runner.errors import InputError, RunnerError, UsageError
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, UsageError | InputError):
+            return cls(400, str(error))
+        if isinstance(error, RunnerError):
+            return cls(500, str(error))
+        return cls(500, f"the server failed with {type(error).__name__}; its log has the cause")
+
+    def response(self) -> Response:
+        response = json_response(self.body, self.status)
+        if self.status == 429:
+            response.headers["Retry-After"] = "1"
+        elif self.status == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        return response
+
+
+def json_response(body: object, status: int = 200) -> Response:
+    return Response(json.dumps(body), status, media_type="application/json")
+
+
+async def event_stream(events: AsyncIterator[object]) -> Response:
+    """Server-sent events. The first is awaited here, so that an early failure gets its status."""
+    first = await anext(events)
+
+    async def lines() -> AsyncIterator[str]:
+        yield f"data: {json.dumps(first)}\n\n"
+        try:
+            async for event in events:
+                yield f"data: {json.dumps(event)}\n\n"
+        except ApiError as error:
+            yield f"data: {json.dumps(error.body)}\n\n"
+        else:
+            yield "data: [DONE]\n\n"
+
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(lines(), headers=headers, media_type="text/event-stream")
+
+
+class Fields:
+    """A request's fields, each taken once. Those left over would be ignored, so are refused."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = {name: value for name, value in values.items() if value is not None}
+
+    def take(self, name: str, kind: type = object, default: Any = None) -> Any:
+        if name not in self._values:
+            return default
+        value = self._values.pop(name)
+        if kind is not object and type(value) is not kind:
+            raise ApiError(400, f"{name} must be of type {kind.__name__}, not {value!r:.40}", name)
+        return value
+
+    def finish(self, neutral: Mapping[str, tuple[object, ...]]) -> None:
+        """`neutral` has the values with which a field that we lack asks for nothing."""
+        for name, value in self._values.items():
+            # Types are compared since `logprobs: 0` asks for something and `false` does not.
+            if not any(
+                type(value) is type(same) and value == same for same in neutral.get(name, ())
+            ):
+                message = f"{name:.40} = {value!r:.40} is not supported; leave it out"
+                raise ApiError(400, message, name[:40], "unsupported_parameter")

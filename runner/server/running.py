@@ -1,0 +1,83 @@
+"""The process: the calling thread loads and runs the models, and a second one speaks HTTP."""
+
+import ipaddress
+import socket
+import threading
+import warnings
+
+import mlx.core as mx
+import python_multipart  # noqa: F401  (Starlette would miss it only at the first upload)
+import uvicorn
+
+from runner import BackendError, RunnerWarning, Rwkv
+from runner.server.app import make_app
+from runner.server.limits import Limits
+from runner.server.service import Served, Service
+from runner.server.worker import Worker
+
+_GRACE_S = 2  # for the last answers to be sent
+
+
+def listen(host: str, port: int, api_key: str | None) -> socket.socket:
+    """Bound at once, so that a taken port shows before a download and early clients just wait."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address[:2], family=family, backlog=1024)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", error)
+        raise BackendError(f"cannot listen on {host}:{port}: {reason}") from error
+    warn_if_open(listener.getsockname()[0], api_key)
+    return listener
+
+
+def warn_if_open(address: str, api_key: str | None) -> None:
+    if not api_key and not ipaddress.ip_address(address).is_loopback:
+        text = f"anyone who can reach {address} can use this server; set --api-key"
+        warnings.warn(text, RunnerWarning, stacklevel=1)
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+
+
+class Server:
+    def __init__(
+        self, models: dict[str, Served], limits: Limits, api_key: str | None = None, seed: int = 0
+    ) -> None:
+        loaded = [served.model for served in models.values()]
+        self.worker = Worker(
+            next((each for each in loaded if isinstance(each, Rwkv)), None), limits
+        )
+        app = make_app(Service(models, limits, self.worker, seed), api_key)
+        config = uvicorn.Config(
+            app,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,  # warnings and errors still reach stderr
+            access_log=False,
+            timeout_graceful_shutdown=_GRACE_S,
+        )
+        self._http = uvicorn.Server(config)
+        # Each batch size has buffers of its own sizes, and MLX would keep every one it frees.
+        self._cache_limit = loaded[0]._network.backend.memory() // 32
+
+    def run(self, listener: socket.socket) -> None:
+        """Serve until `worker.stop` or an interrupt."""
+
+        def speak() -> None:
+            try:
+                self._http.run([listener])
+            finally:
+                self.worker.stop()
+
+        thread = threading.Thread(target=speak, name="http", daemon=True)
+        before = mx.set_cache_limit(self._cache_limit)
+        thread.start()
+        try:
+            self.worker.run()
+        finally:
+            self._http.should_exit = True
+            thread.join(2 * _GRACE_S)
+            mx.set_cache_limit(before)

@@ -1,0 +1,67 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import openai
+import pytest
+
+import runner
+from runner.server.running import warn_if_open
+from support import RUNNER
+from support.server import client_for
+from support.text import write_model
+
+
+@pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_it_serves_on_loopback_with_the_environments_key_until_stopped(stop, code, tmp_path):
+    path = write_model(tmp_path / "tiny.safetensors")
+    process = subprocess.Popen(
+        [RUNNER, "serve", "--rwkv", path, "--port", "0", "--seed", "4"],
+        env=os.environ | {"RUNNER_API_KEY": "secret"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    try:
+        url = process.stdout.readline().split()[-1]
+        assert url.startswith("http://127.0.0.1:")
+        with client_for(url, "secret") as client:
+            reply = client.completions.create(model="tiny", prompt="a", max_tokens=5)
+        with client_for(url) as client, pytest.raises(openai.AuthenticationError):
+            client.models.list()
+        process.send_signal(stop)
+        assert ("".join(process.communicate(timeout=60)).strip(), process.returncode) == ("", code)
+    finally:
+        process.kill()
+    assert (
+        reply.choices[0].text == runner.load_rwkv(path).generate("a", max_tokens=5, seed=4).read()
+    )
+
+
+def test_a_taken_port_is_reported_before_a_model_is_looked_for(cli):
+    with socket.create_server(("127.0.0.1", 0)) as ours:
+        result = cli("serve", "--rwkv", "./absent.pth", "--port", ours.getsockname()[1])
+    assert result.code == 1 and "cannot listen on 127.0.0.1" in result.err
+
+
+def test_a_missing_extra_says_how_to_install_it(cli, monkeypatch):
+    monkeypatch.delitem(sys.modules, "runner.server.running")
+    monkeypatch.delattr(runner.server, "running")
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    result = cli("serve", "--rwkv", "demo", "--port", 0)
+    assert result.code == 1 and "pip install '.[serve]'" in result.err
+
+
+@pytest.mark.parametrize("flags", [[], ["--rwkv", "demo", "--port", 0, "--api-key", ""]])
+def test_no_model_or_an_empty_key_is_bad_usage(cli, flags):
+    assert cli("serve", *flags).code == 2
+
+
+def test_only_an_open_address_without_a_key_is_warned_of(recwarn):
+    for address, key in [("127.0.0.1", None), ("::1", None), ("0.0.0.0", "key"), ("0.0.0.0", None)]:
+        warn_if_open(address, key)
+    assert [str(warning.message) for warning in recwarn] == [
+        "anyone who can reach 0.0.0.0 can use this server; set --api-key"
+    ]

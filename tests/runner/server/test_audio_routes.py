@@ -1,0 +1,184 @@
+import io
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import openai
+import pytest
+import soundfile
+
+import runner
+from support import ROOT
+from support.server import answer, send, serving, wait_for_requests
+from support.text import tiny_model
+
+HELLO = ROOT / "samples/hello.wav"
+
+
+@pytest.fixture(scope="module")
+def whisper(whisper_tiny):
+    return runner.load_whisper(whisper_tiny)
+
+
+@pytest.fixture(scope="module")
+def server(whisper):
+    with serving(tiny_model(), whisper, max_upload_mb=2, max_audio_minutes=2) as running:
+        yield running
+
+
+@pytest.fixture
+def command(cli, whisper_tiny):
+    return lambda *flags: cli("whisper", "--model", whisper_tiny, *flags).out
+
+
+def transcribe(server, file=HELLO, **fields):
+    return server.client.audio.transcriptions.create(model="whisper-1", file=file, **fields)
+
+
+def flac(samples, rate=16000):
+    file = io.BytesIO()
+    soundfile.write(file, samples, rate, format="FLAC")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("style", ["text", "srt", "vtt"])
+def test_a_text_format_is_the_commands(server, command, style):
+    expected = command(HELLO, "--format", style)
+    assert "welcome" in expected and transcribe(server, response_format=style) == expected
+
+
+def test_json_and_its_stream_have_the_commands_text(server, command, tmp_path):
+    samples, rate = soundfile.read(HELLO)
+    path = tmp_path / "twice.flac"
+    path.write_bytes(flac(np.concatenate([samples, np.zeros(30 * rate), samples]), rate))
+    expected = json.loads(command(path, "--format", "json"))["text"].strip()
+    assert transcribe(server, path, temperature=0).text == expected
+    *deltas, done = transcribe(server, path, stream=True)
+    assert len(deltas) > 1 and {event.type for event in deltas} == {"transcript.text.delta"}
+    assert "".join(event.delta for event in deltas) == done.text == expected
+
+
+def test_verbose_json_has_the_commands_segments_and_words(server, command):
+    flags = ["--word-timestamps", "--language", "en", "--initial-prompt", "Hi!", "--no-vad"]
+    expected = json.loads(command(HELLO, "--format", "json", *flags))
+    reply = transcribe(
+        server,
+        response_format="verbose_json",
+        timestamp_granularities=["word", "segment"],
+        language="en",
+        prompt="Hi!",
+        extra_body={"vad": False},
+    )
+    assert (reply.language, reply.duration) == ("en", expected["duration"])
+    assert [segment.to_dict() for segment in reply.segments] == expected["segments"]
+    words = [word for segment in expected["segments"] for word in segment["words"]]
+    assert [(word.word, word.start, word.end) for word in reply.words] == [
+        (word["word"].strip(), word["start"], word["end"]) for word in words
+    ]
+
+
+@pytest.mark.parametrize(
+    "style",
+    [
+        "json",
+        *(pytest.param(s, marks=pytest.mark.slow) for s in ("verbose_json", "text", "srt", "vtt")),
+    ],
+)
+def test_a_translation_is_the_commands(server, command, style, speech_fixtures):
+    path = speech_fixtures / "languages/de.flac"
+    reply = server.client.audio.translations.create(
+        model="whisper", file=path, response_format=style
+    )
+    expected = command(path, "--task", "translate", "--format", style.removeprefix("verbose_"))
+    if style.endswith("json"):
+        reply, expected = reply.text, json.loads(expected)["text"].strip()
+    assert expected and reply == expected
+
+
+def test_silence_gives_an_empty_transcript(server):
+    silence = flac(np.zeros(16000))
+    assert transcribe(server, silence, response_format="verbose_json").segments == []
+    assert [event.text for event in transcribe(server, silence, stream=True)] == [""]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"temperature": 0.5}, "temperature"),
+        ({"response_format": "diarized_json"}, "response_format"),
+        ({"timestamp_granularities": ["word"]}, "needs verbose_json"),
+        ({"stream": True, "response_format": "srt"}, "not srt"),
+        ({"include": ["logprobs"]}, "include"),
+        ({"language": "klingon"}, "klingon"),
+        ({"file": b"not audio"}, "cannot read the audio"),
+        ({"file": b""}, "empty"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(server, fields, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        transcribe(server, **fields)
+
+
+@pytest.mark.parametrize(
+    "kind", ["application/x-www-form-urlencoded", "multipart/form-data; boundary=x"]
+)
+def test_a_path_in_place_of_an_upload_is_refused(server, kind):
+    body, headers = f"file={HELLO}".encode(), f"Content-Type: {kind}\r\n"
+    assert answer(send(server, "/v1/audio/transcriptions", body, headers=headers))[0] == 400
+
+
+def test_a_playlist_opens_nothing(server):
+    with socket.create_server(("127.0.0.1", 0)) as ours:
+        url = f"http://127.0.0.1:{ours.getsockname()[1]}/a.wav"
+        for target in (url, HELLO):
+            playlists = {
+                "a.m3u8": f"#EXTM3U\n#EXT-X-TARGETDURATION:5\n#EXTINF:5,\n{target}\n#EXT-X-ENDLIST",
+                "a.ffconcat": f"ffconcat version 1.0\nfile '{target}'\n",
+                str(HELLO): "the name is no path",
+            }
+            for name, text in playlists.items():
+                with pytest.raises(openai.BadRequestError, match="not audio"):
+                    transcribe(server, (name, text.encode()))
+        ours.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            ours.accept()
+
+
+def test_too_large_and_too_long_are_refused_whatever_the_header_says(server):
+    long = flac(np.zeros(16000 * 130))
+    unstated = long[:21] + bytes([long[21] & 0xF0, 0, 0, 0, 0]) + long[26:]
+    for file, cause in [(bytes(3 << 20), "2 MiB"), (long, "2 minutes"), (unstated, "2 minutes")]:
+        with pytest.raises(openai.APIStatusError, match=cause) as refusal:
+            transcribe(server, file)
+        assert refusal.value.status_code == 413
+
+
+def test_an_endless_transcription_starves_nothing_and_ends_with_its_client(server, monkeypatch):
+    windows, closed = runner.Transcription._windows, []
+
+    def endless_in_german(transcription):
+        if transcription.language != "de":
+            yield from windows(transcription)
+            return
+        try:
+            yield [runner.Segment(0, 0, 0, 1, "a", (), 0, 0, 0, 0)], {}
+            while True:
+                yield [], {}
+        finally:
+            closed.append(True)
+
+    monkeypatch.setattr(runner.Transcription, "_windows", endless_in_german)
+    with transcribe(server, language="de", stream=True), ThreadPoolExecutor() as pool:
+        short = pool.submit(transcribe, server)
+        reply = server.client.completions.create(model="rwkv", prompt="a", max_tokens=3)
+        assert reply.usage.completion_tokens == 3 and "welcome" in short.result().text
+    wait_for_requests(server, 0)
+    transcribe(server, flac(np.zeros(1600)))
+    assert closed == [True]
+
+
+def test_a_failure_while_transcribing_reaches_the_client(server, monkeypatch):
+    monkeypatch.setattr(runner.Transcription, "_windows", lambda _: 1 / 0)
+    with pytest.raises(openai.InternalServerError, match="ZeroDivisionError"):
+        transcribe(server, stream=True)
