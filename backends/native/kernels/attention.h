@@ -49,12 +49,12 @@ void keys_values(Pool& pool, Size batch, const float* keys, const float* values,
 
 // Up to kRows queries of one head; `stride` is that of both `queries` and `y`.
 inline void attend(const float* queries, Size stride, Size rows, const Matrix& keys,
-                   const Matrix& values, float* y) {
+                   const Matrix& values, Pass pass, float* y) {
   const Size time = keys.outputs, size = keys.inputs;
   const Size pitch = round_up(time, kBlock) + kPanel;  // so that rows fall in different cache sets
   auto* scores = reinterpret_cast<float*>(scratch(Scratch::kTask, rows * pitch * sizeof(float)));
   for (Size at = 0; at < time; at += kBlock) {
-    multiply(queries, stride, rows, keys, at / kBlock, scores + at, pitch);
+    multiply(queries, stride, rows, keys, at / kBlock, pass, scores + at, pitch);
   }
   Floats shares[kRows];
   for (Size row = 0; row < rows; ++row) {
@@ -62,7 +62,7 @@ inline void attend(const float* queries, Size stride, Size rows, const Matrix& k
   }
   for (Size first = 0; first < size; first += kBlock) {
     alignas(kLine) float sums[kRows * kBlock];
-    multiply(scores, pitch, rows, values, first / kBlock, sums, kBlock);
+    multiply(scores, pitch, rows, values, first / kBlock, pass, sums, kBlock);
     for (Size row = 0; row < rows; ++row) {
       each_vector(min(kBlock, size - first), [&](Size at, Size n) {
         store(y + row * stride + first + at, load(sums + row * kBlock + at) * shares[row], n);
@@ -71,18 +71,28 @@ inline void attend(const float* queries, Size stride, Size rows, const Matrix& k
   }
 }
 
+// How many times in a row the first item comes, if that divides the count; otherwise 1.
+inline Size count_repeats(const int32_t* items, Size count) {
+  Size repeats = 1;
+  while (repeats < count && items[repeats] == items[0]) ++repeats;
+  return count % repeats == 0 ? repeats : 1;
+}
+
 void attention(Pool& pool, Sequences in, const float* queries, const KeysValues& source,
                const int32_t* items, float* y) {
   const Size parts = divide_up(in.time, kTaskRows);
-  // A head at a time, so that beams of one window find its keys still in cache.
-  pool.run(source.heads * in.batch * parts, [&](Size task) {
-    const Size head = task / parts / in.batch, row = task / parts % in.batch;
+  const Pass pass{0, in.time <= kRows};  // one tile of queries finds nothing in cache
+  // Neighbouring tasks read neighbouring heads, or the same one if they are beams of one window.
+  const Size beams = items ? count_repeats(items, in.batch) : 1;
+  pool.run(in.batch * source.heads * parts, [&](Size task) {
+    const Size unit = task / parts, head = unit / beams % source.heads;
+    const Size row = unit / beams / source.heads * beams + unit % beams;
     const Size from = (items ? items[row] : row) * source.heads + head;
     const Size start = task % parts * kTaskRows, end = min(start + kTaskRows, in.time);
     for (Size t = start; t < end; t += kRows) {
       const Size offset = (row * in.time + t) * in.width + head * source.head_size;
       attend(queries + offset, in.width, min(kRows, end - t), source.keys_of(from),
-             source.values_of(from), y + offset);
+             source.values_of(from), pass, y + offset);
     }
   });
 }

@@ -19,12 +19,14 @@ constexpr Size kMaxLinears = 16;
 inline void linear_block(const Linear& linear, ByteRows bytes, Size block, Size row, Size end) {
   const Matrix& matrix = linear.matrix;
   alignas(kLine) float sums[kRows * kBlock];
-  for (; row < end; row += kRows) {
-    const Size rows = min(kRows, end - row);
+  const Size step = is_quantized(matrix.format) ? kByteRows : kRows;
+  for (Pass pass{0, divide_up(end - row, step)}; row < end; row += step, ++pass.index) {
+    const Size rows = min(step, end - row);
     if (is_quantized(matrix.format)) {
-      multiply(bytes.from(row, matrix), rows, matrix, block, sums);
+      multiply(bytes.from(row, matrix), rows, matrix, block, pass, sums);
     } else {
-      multiply(linear.x + row * matrix.inputs, matrix.inputs, rows, matrix, block, sums, kBlock);
+      multiply(linear.x + row * matrix.inputs, matrix.inputs, rows, matrix, block, pass, sums,
+               kBlock);
     }
     const Size first = block * kBlock, size = min(kBlock, matrix.outputs - first);
     for (Size i = 0; i < rows; ++i) finish(linear, sums + i * kBlock, row + i, first, size);
@@ -78,10 +80,7 @@ void linears(Pool& pool, const Linear* layers, Size count, Size batch, Size time
 
   Size blocks = 0;
   for (Size i = 0; i < count; ++i) blocks += divide_up(layers[i].matrix.outputs, kBlock);
-  // Runs of blocks stream well, but each thread needs several tasks for them to end together.
-  const Size tasks = blocks * divide_up(rows, kTaskRows);
-  const Size run = min(max(tasks / (8 * pool.threads()), 1), 8);
-  pool.run_chunked(tasks, run, [&](Size task) {
+  pool.run(blocks * divide_up(rows, kTaskRows), [&](Size task) {
     const Size row = task / blocks * kTaskRows;
     Size layer = 0, block = task % blocks;
     while (block * kBlock >= layers[layer].matrix.outputs) {

@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -67,37 +68,50 @@ struct Pool::Shared {
   // The job. A thread reads it only while it holds one of its tasks, so it cannot change.
   const void* task = nullptr;
   void (*call)(const void*, Size) = nullptr;
-  Size count = 0;
 
-  alignas(64) std::atomic<Size> untaken{0};
+  // A run of the job's tasks: the `untaken` ones before `end`.
+  struct alignas(64) Run {
+    std::atomic<Size> untaken{0};
+    Size end = 0;
+  };
+  std::vector<Run> runs;  // one for each thread
+
+  alignas(64) std::atomic<Size> jobs{0};
   alignas(64) std::atomic<Size> unfinished{0};
   std::atomic<bool> closing{false};
   Bell started, finished;
   std::mutex one_job;
   std::vector<std::thread> workers;
 
-  void take_tasks() {
-    for (Size left = untaken; left > 0;) {
-      if (!untaken.compare_exchange_weak(left, left - 1)) continue;
-      call(task, count - left);
-      if (--unfinished == 0) finished.ring();
-      left = untaken;
+  void take_tasks(size_t thread) {
+    Size taken = 0;
+    for (size_t turn = 0; turn < runs.size(); ++turn) {
+      Run& run = runs[(thread + turn) % runs.size()];
+      for (Size left = run.untaken; left > 0;) {
+        if (!run.untaken.compare_exchange_weak(left, left - 1)) continue;
+        call(task, run.end - left--);
+        ++taken;
+      }
     }
+    if (taken > 0 && (unfinished -= taken) == 0) finished.ring();
   }
 
-  void work() {
-    const auto called = [this] { return untaken > 0 || closing; };
+  void work(size_t thread) {
+    Size seen = 0;
+    const auto called = [&] { return jobs != seen || closing; };
     while (!closing) {
       if (!spin(kWorkerSpin, true, called)) started.sleep_unless(called);
-      take_tasks();
+      seen = jobs;
+      take_tasks(thread);
     }
   }
 };
 
 Pool::Pool(int threads) : shared_(std::make_unique<Shared>()) {
+  shared_->runs = std::vector<Shared::Run>(std::max(threads, 1));
   try {
-    while (this->threads() < threads) {
-      shared_->workers.emplace_back(&Shared::work, shared_.get());
+    for (int thread = 1; thread < threads; ++thread) {
+      shared_->workers.emplace_back(&Shared::work, shared_.get(), thread);
     }
   } catch (const std::system_error&) {
     // The system allows no more threads. Results do not depend on how many there are.
@@ -121,11 +135,15 @@ void Pool::run(Size count, const void* task, void (*call)(const void*, Size)) {
   std::lock_guard job(shared.one_job);
   shared.task = task;
   shared.call = call;
-  shared.count = count;
   shared.unfinished = count;
-  shared.untaken = count;
+  const Size runs = shared.runs.size();
+  for (Size i = 0; i < runs; ++i) {
+    shared.runs[i].end = count * (i + 1) / runs;
+    shared.runs[i].untaken = shared.runs[i].end - count * i / runs;
+  }
+  ++shared.jobs;
   shared.started.ring();
-  shared.take_tasks();
+  shared.take_tasks(0);
   const auto done = [&] { return shared.unfinished == 0; };
   while (!spin(kCallerSpin, false, done)) shared.finished.sleep_unless(done);
 }

@@ -8,8 +8,9 @@ namespace runner {
 
 using Size = std::ptrdiff_t;
 
-// Tasks are handed out from a counter and the caller works too, so a thread that the system has
-// put aside delays nothing unless it holds a task.
+// Each thread starts on its own run of neighbouring tasks, so that its memory streams, and then
+// takes from the others' runs. The caller works too, and a thread that the system has put aside
+// delays nothing unless it has taken a task.
 class Pool {
  public:
   explicit Pool(int threads);

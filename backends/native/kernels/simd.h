@@ -22,15 +22,16 @@
 namespace runner {
 namespace {
 
-// A tile of a product keeps up to kSums vectors of sums, over up to kRows rows, in registers.
+// A tile of a product keeps the sums of kRows rows times kTilePanels panels in registers.
+// An integer tile has kByteRows rows: fewer where a product needs registers of its own.
 #if defined(RUNNER_avx512)
-constexpr int kLanes = 16, kRows = 6, kSums = 24;
+constexpr int kLanes = 16, kRows = 6, kByteRows = 6, kTilePanels = 4;
 #elif defined(RUNNER_avx2)
-constexpr int kLanes = 8, kRows = 6, kSums = 12;
+constexpr int kLanes = 8, kRows = 6, kByteRows = 4, kTilePanels = 1;
 #elif defined(RUNNER_ARM)
-constexpr int kLanes = 4, kRows = 5, kSums = 20;
+constexpr int kLanes = 4, kRows = 5, kByteRows = 5, kTilePanels = 1;
 #else
-constexpr int kLanes = 4, kRows = 2, kSums = 8;
+constexpr int kLanes = 4, kRows = 2, kByteRows = 2, kTilePanels = 1;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));

@@ -9,14 +9,14 @@ namespace {
 constexpr int kPanelVectors = kPanel / kLanes;
 
 // Fewer rows leave registers for more panels, whose independent sums hide the adder's latency.
-constexpr int panels_at_once(int rows) {
+constexpr int panels_at_once(int rows, int most_rows) {
   int panels = kBlock / kPanel;
-  while (panels > 1 && rows * panels * kPanelVectors > kSums) panels /= 2;
+  while (panels > 1 && rows * panels > most_rows * kTilePanels) panels /= 2;
   return panels;
 }
 
 // Calls visit.operator()<rows>(), so that the count is known when the loop is compiled.
-template <int Most = kRows, class Visit>
+template <int Most, class Visit>
 INLINE void with_rows(Size rows, const Visit& visit) {
   if constexpr (Most > 1) {
     if (rows < Most) return with_rows<Most - 1>(rows, visit);
@@ -24,11 +24,33 @@ INLINE void with_rows(Size rows, const Visit& visit) {
   visit.template operator()<Most>();
 }
 
-// Has memory work on the next block while this one is multiplied. A wrong guess is harmless.
-INLINE void fetch_next_block(const void* at, Size panel_bytes) {
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(at) + kBlock / kPanel * panel_bytes;
-  __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-}
+// Which of the passes that tiles make over a block this is. With no count, nothing is prefetched.
+struct Pass {
+  Size index = 0, count = 0;
+};
+
+// Has memory bring in the next block while this one is multiplied: an equal share in each pass.
+class Lookahead {
+ public:
+  Lookahead(const void* panels, Size panel_bytes, Size turns, Pass pass)
+      : panel_bytes_(panel_bytes), at_(reinterpret_cast<uintptr_t>(panels)) {
+    if (pass.count == 0 || turns == 0) return;
+    step_ = divide_up(panel_bytes, turns * pass.count);
+    at_ += kBlock / kPanel * panel_bytes + pass.index * turns * step_;
+  }
+
+  template <int Panels>
+  INLINE void turn() {
+    UNROLL for (int panel = 0; panel < Panels; ++panel) {
+      __builtin_prefetch(reinterpret_cast<const void*>(at_ + panel * panel_bytes_), 0, 2);
+    }
+    at_ += step_;
+  }
+
+ private:
+  Size panel_bytes_, step_ = 0;
+  uintptr_t at_;  // may pass the matrix's end, which a prefetch does not mind
+};
 
 template <int Rows, int Vectors>
 INLINE void store_tile(const Floats (&sums)[Rows][Vectors], float* y, Size stride) {
@@ -39,14 +61,13 @@ INLINE void store_tile(const Floats (&sums)[Rows][Vectors], float* y, Size strid
 
 template <int Rows, class T>
 [[gnu::noinline]] void dense_tile(const float* x, Size x_stride, const T* panels, Size inputs,
-                                  float* y, Size y_stride) {
-  constexpr int kVectors = panels_at_once(Rows) * kPanelVectors;
+                                  Pass pass, float* y, Size y_stride) {
+  constexpr int kVectors = panels_at_once(Rows, kRows) * kPanelVectors;
+  Lookahead ahead(panels, kPanel * inputs * sizeof(T), inputs, pass);
   Floats sums[Rows][kVectors] = {};
   for (Size i = 0; i < inputs; ++i) {
     Floats weights[kVectors];
-    UNROLL for (int p = 0; p < kVectors / kPanelVectors; ++p) {
-      fetch_next_block(panels + (p * inputs + i) * kPanel, kPanel * inputs * sizeof(T));
-    }
+    ahead.turn<panels_at_once(Rows, kRows)>();
     UNROLL for (int v = 0; v < kVectors; ++v) {
       weights[v] =
           load(panels + (v / kPanelVectors * inputs + i) * kPanel + v % kPanelVectors * kLanes);
@@ -61,12 +82,12 @@ template <int Rows, class T>
 
 // Writes kBlock outputs for each row.
 inline void multiply(const float* x, Size x_stride, Size rows, const Matrix& matrix, Size block,
-                     float* y, Size y_stride) {
+                     Pass pass, float* y, Size y_stride) {
   with_type(matrix.format, [&]<class T>(T) {
     const T* weights = reinterpret_cast<const T*>(matrix.data) + block * kBlock * matrix.inputs;
-    with_rows(rows, [&]<int Rows>() {
-      for (Size at = 0; at < kBlock; at += panels_at_once(Rows) * kPanel) {
-        dense_tile<Rows>(x, x_stride, weights + at * matrix.inputs, matrix.inputs, y + at,
+    with_rows<kRows>(rows, [&]<int Rows>() {
+      for (Size at = 0; at < kBlock; at += panels_at_once(Rows, kRows) * kPanel) {
+        dense_tile<Rows>(x, x_stride, weights + at * matrix.inputs, matrix.inputs, pass, y + at,
                          y_stride);
       }
     });
@@ -108,13 +129,14 @@ inline void round_row(const float* x, const Matrix& matrix, ByteRows to) {
 
 template <int Rows, int Bits>
 [[gnu::noinline]] void integer_tile(ByteRows x, const Matrix& matrix, const std::byte* panels,
-                                    float* y) {
-  constexpr int kVectors = panels_at_once(Rows) * kPanelVectors;
+                                    Pass pass, float* y) {
+  constexpr int kVectors = panels_at_once(Rows, kByteRows) * kPanelVectors;
   const Size inputs = matrix.inputs, group = matrix.group, groups = inputs / group;
   const Size panel_bytes = matrix.panel_bytes();
   const auto lanes_of = [&](int v, Size lane_bytes) {
     return panels + v / kPanelVectors * panel_bytes + v % kPanelVectors * kLanes * lane_bytes;
   };
+  Lookahead ahead(panels, panel_bytes, inputs * Bits / 32, pass);
   Floats totals[Rows][kVectors] = {};
   for (Size g = 0; g < groups; ++g, panels += kPanel * (4 + group * Bits / 8)) {
     Ints sums[Rows][kVectors];
@@ -123,9 +145,7 @@ template <int Rows, int Bits>
       UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = splat_int(start);
     }
     for (Size word = 0; word < group * Bits / 32; ++word) {
-      UNROLL for (int v = 0; v < kVectors; v += kPanelVectors) {
-        fetch_next_block(lanes_of(v, 4) + (word + 1) * 4 * kPanel, panel_bytes);
-      }
+      ahead.turn<panels_at_once(Rows, kByteRows)>();
       UNROLL for (int half = 0; half < 8 / Bits; ++half) {
         Words levels[kVectors];
         UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -155,12 +175,13 @@ template <int Rows, int Bits>
 }
 
 // Writes (rows, kBlock).
-inline void multiply(ByteRows x, Size rows, const Matrix& matrix, Size block, float* y) {
-  with_rows(rows, [&]<int Rows>() {
+inline void multiply(ByteRows x, Size rows, const Matrix& matrix, Size block, Pass pass, float* y) {
+  with_rows<kByteRows>(rows, [&]<int Rows>() {
     const auto tile =
         matrix.format == Format::kInt8 ? integer_tile<Rows, 8> : integer_tile<Rows, 4>;
-    for (Size at = 0; at < kBlock; at += panels_at_once(Rows) * kPanel) {
-      tile(x, matrix, matrix.data + (block * kBlock + at) / kPanel * matrix.panel_bytes(), y + at);
+    for (Size at = 0; at < kBlock; at += panels_at_once(Rows, kByteRows) * kPanel) {
+      tile(x, matrix, matrix.data + (block * kBlock + at) / kPanel * matrix.panel_bytes(), pass,
+           y + at);
     }
   });
 }
