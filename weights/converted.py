@@ -19,19 +19,28 @@ from runner.weights.names import Family
 from runner.weights.published import FORMAT_KEY, FORMAT_VERSION
 from runner.weights.quantize import Quantized
 
+_WEIGHTS = "model.safetensors"
+
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """A draft that becomes `path` once it is whole. Only an empty folder is ever replaced."""
+    """A draft whose files appear at `path`, which must be new or empty, once they are whole."""
     try:
         target = path.resolve()
-        if target.exists() and not (target.is_dir() and not any(target.iterdir())):
-            raise OutputError(f"{path} already exists; remove it, or name a new folder")
-        draft = target.with_name(f".runner-{secrets.token_hex(6)}.part")
+        # An empty folder is filled, not replaced: it may be a mount point, or the current one.
+        exists = target.exists()
+        if exists:
+            _require_empty(path)
+        draft = (target if exists else target.parent) / f".runner-{secrets.token_hex(6)}.part"
         draft.mkdir(parents=True)
         try:
             yield draft
-            draft.rename(target)  # fails if something has been put there meanwhile
+            if exists:
+                _require_empty(path, but=draft.name)
+                for file in sorted(draft.iterdir(), key=lambda file: file.name == _WEIGHTS):
+                    file.rename(target / file.name)  # the weights last: they make it a model
+            else:
+                draft.rename(target)  # fails if something has been put there meanwhile
         finally:
             shutil.rmtree(draft, ignore_errors=True)
     except OSError as error:
@@ -40,6 +49,11 @@ def new_folder(path: Path) -> Iterator[Path]:
         if isinstance(error.__cause__, OSError):  # name the folder, not its draft
             raise OutputError(f"cannot write {path}: {error.__cause__.strerror}") from error
         raise
+
+
+def _require_empty(path: Path, but: str = "") -> None:
+    if not path.is_dir() or any(entry.name != but for entry in path.iterdir()):
+        raise OutputError(f"{path} already exists; remove it, or name a new folder")
 
 
 def write(folder: Path, checkpoint: Checkpoint, family: Family) -> None:
@@ -55,7 +69,7 @@ def write(folder: Path, checkpoint: Checkpoint, family: Family) -> None:
         quantization.setdefault("bits", tensor.bits)
         if quantization.setdefault("group_size", tensor.group) != tensor.group:
             quantization[layer] = {"bits": tensor.bits, "group_size": tensor.group}
-    safetensors.write(folder / "model.safetensors", arrays, {"format": "mlx"})
+    safetensors.write(folder / _WEIGHTS, arrays, {"format": "mlx"})
 
     config: dict[str, Any] = {FORMAT_KEY: FORMAT_VERSION, "model_type": family}
     if quantization:

@@ -153,10 +153,11 @@ def test_nothing_is_overwritten(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
-def test_an_empty_folder_and_new_parents_are_fine(tmp_path):
-    (tmp_path / "empty").mkdir()
-    for output in (tmp_path / "empty", tmp_path / "a" / "b"):
-        assert (runner.convert(PTH, output) / "model.safetensors").is_file()
+@pytest.mark.parametrize("output", [".", "new/parents"])
+def test_the_current_empty_folder_and_new_parents_are_fine(tmp_path, monkeypatch, output):
+    monkeypatch.chdir(tmp_path)
+    files = {file.name for file in runner.convert(PTH, output).iterdir()}
+    assert files == {"config.json", "model.safetensors"}
 
 
 @pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
