@@ -57,6 +57,8 @@ class Backend(ABC):
     xp: ClassVar[Any] = np
     # Whether a decoding loop should queue the next step before it reads this step's token.
     runs_ahead: ClassVar[bool] = False
+    # Prompt tokens to read at once: a CPU's stay in its caches, and a GPU's fill it.
+    piece_length: ClassVar[int] = 256
 
     def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
         self.precision = self.precisions[0] if precision == "auto" else precision

@@ -1,5 +1,6 @@
 import io
 import os
+import signal
 import sys
 from typing import NamedTuple
 
@@ -11,6 +12,9 @@ from support import fixture_folder
 from support.hub import serving
 
 PRESENT = [status.name for status in runner.list_backends() if status.available]
+
+# A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", params=PRESENT)

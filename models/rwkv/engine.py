@@ -28,11 +28,6 @@ NOT_FINITE = (
 )
 
 
-def piece_length(network: RwkvNetwork) -> int:
-    """Prompt tokens to read at once: a CPU's stay in its caches, and a GPU's fill it."""
-    return 2048 if network.backend.device == mx.gpu else 256
-
-
 def starting_state(network: RwkvNetwork, start: RwkvState | None) -> State:
     return [mx.array(array[None]) for array in start._arrays] if start else network.new_state()
 
@@ -73,7 +68,7 @@ class Engine:
         self.capacity = capacity
         self._network = network
         self._backend = network.backend
-        self._piece = piece_length(network)
+        self._piece = network.backend.piece_length
         self._countable = np.ones(network.vocabulary, np.float32)
         self._countable[tokenizer.spared] = 0
         self._rows: list[Row] = []

@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from runner.errors import BackendError, UsageError
-from runner.models.rwkv.engine import NOT_FINITE, piece_length, starting_state
+from runner.models.rwkv.engine import NOT_FINITE, starting_state
 from runner.models.rwkv.network import RwkvNetwork
 from runner.models.rwkv.state import RwkvState
 
@@ -34,7 +34,7 @@ def score(network: RwkvNetwork, prompt: Sequence[int], start: RwkvState | None) 
     if len(ids) < 2:
         raise UsageError("a text needs two tokens to be scored, or one after a loaded state")
     backend, xp = network.backend, network.backend.xp
-    piece = min(piece_length(network), MAX_PIECE)
+    piece = min(backend.piece_length, MAX_PIECE)
     state, total = starting_state(network, start), 0.0
     for first in range(0, len(ids) - 1, piece):
         window = ids[first : first + piece + 1]

@@ -15,7 +15,7 @@ from runner.compare.record import Passage, digest
 from runner.compare.recorder import Forward, Recorder
 from runner.compare.sketch import Floats
 from runner.generation import Generation
-from runner.models.rwkv.engine import piece_length, starting_state
+from runner.models.rwkv.engine import starting_state
 from runner.models.rwkv.network import RwkvNetwork, State
 from runner.models.rwkv.options import Options
 from runner.models.rwkv.row import Row
@@ -184,7 +184,7 @@ def _pieces(
     network: RwkvNetwork, ids: list[int], state: State, most: int = 1 << 30
 ) -> Iterator[tuple[mx.array, State]]:
     """The features and the state after each piece of a text."""
-    piece = min(piece_length(network), most)
+    piece = min(network.backend.piece_length, most)
     for first in range(0, len(ids), piece):
         features, state = network(np.array([ids[first : first + piece]]), state)
         mx.eval(state)
