@@ -56,7 +56,7 @@ clean:
 $(VENV)/.dependencies: pyproject.toml
 	test -e $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	sed -n '/^requires = \[/,/^]/s/^ *"\(.*\)",$$/\1/p' pyproject.toml > $(VENV)/build-requires.txt
-	$(PIP) install "pip>=23.1" "cmake>=3.25" ninja -r $(VENV)/build-requires.txt
+	$(PIP) install "pip>=23.1" "setuptools>=70.1" "cmake>=3.25" ninja -r $(VENV)/build-requires.txt
 	@echo "Compiling the kernels: a minute or two, the first time."
 	$(INSTALL) .
 	$(KEEP_CUDA)

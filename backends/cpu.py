@@ -11,10 +11,8 @@ class Cpu(Backend):
     name = "cpu"
 
     def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
-        from threadpoolctl import threadpool_limits
-
         super().__init__(precision, threads)
-        threadpool_limits(self.threads, "blas")
+        host.blas().limit(limits=self.threads)
 
     @classmethod
     def find_device(cls) -> str:

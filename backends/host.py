@@ -3,7 +3,11 @@
 import math
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from runner.errors import UsageError
 
@@ -45,6 +49,22 @@ def thread_count(asked: int | None) -> int:
     if not 1 <= asked <= MAX_THREADS:
         raise UsageError(f"threads must be from 1 to {MAX_THREADS}, not {asked}")
     return asked
+
+
+@cache
+def blas() -> Any:
+    """The controller of NumPy's BLAS threads."""
+    import numpy  # noqa: F401  (only a loaded library can be found)
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """For NumPy's products outside a backend: their last digits vary with the number of threads."""
+    with blas().limit(limits=1):
+        yield
 
 
 def usable_memory() -> int:

@@ -41,7 +41,7 @@ def group(context: click.Context, backend: str | None) -> None:
 
 
 def main() -> NoReturn:
-    # NumPy's BLAS threads would spin on the cores that our kernels need. `cpu` turns them on.
+    # NumPy's BLAS threads spin for a while once started. Only `cpu` needs them, and turns them on.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.exit(run(sys.argv[1:]))

@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from runner.backends.host import one_blas_thread
 from runner.models.whisper.hearing import Hearing
 from runner.models.whisper.network import Decoder
 from runner.models.whisper.search import log_softmax_at, require_finite
@@ -56,8 +57,9 @@ def align(
         for block, chosen in heads.items():
             queries = _by_head(rows.queries[block])
             keys = _by_head(decoder.blocks[block].cross_attn.key(features))
-            for head in chosen:
-                total += _emphasis(queries[:, head] @ keys[:, head].T)
+            with one_blas_thread():
+                for head in chosen:
+                    total += _emphasis(queries[:, head] @ keys[:, head].T)
     require_finite([*chances, total.sum()])
     # A row attends to the token that it predicts, so the one before the text comes first.
     entries = warp(-total[len(opening) : -1])

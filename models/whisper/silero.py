@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from runner.backends.host import one_blas_thread
 from runner.errors import ModelError
 from runner.models.whisper.tape import Floats
 
@@ -57,6 +58,7 @@ class Silero:
         self._before = before[-1]
         return self.score(np.hstack([before[:-1], chunks, chunks[:, -2 : -2 - _PADDING : -1]]))
 
+    @one_blas_thread()
     def score(self, padded: Floats) -> Floats:
         """The same for chunks that have their padding."""
         weights = self._weights

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 from runner.models.whisper.mel import encoder_input, filters, loudest_value, read_frames
 from runner.models.whisper.tape import Tape
@@ -56,3 +57,12 @@ def test_a_tape_skips_far_ahead_without_holding_what_it_passes():
     assert found.base.size <= 20
     assert len(tape.read(20_000, 20_010)) == 0
     assert tape.length == 10_000
+
+
+def test_no_bit_depends_on_numpys_threads():
+    samples = np.random.default_rng(0).standard_normal(160_000, np.float32)
+    found = []
+    for threads in (1, 2, 3):
+        with threadpool_limits(threads, "blas"):
+            found.append(read_frames(Tape([samples]), 0, 80)[0].tobytes())
+    assert len(set(found)) == 1
