@@ -55,10 +55,12 @@ def dense(tensor: Tensor) -> NDArray[Any]:
         return tensor
     outputs, inputs = tensor.shape
     # A row is one little-endian stream of bits, so a level may straddle two bytes.
-    stream = np.pad(np.ascontiguousarray(tensor.words).view(np.uint8), ((0, 0), (0, 1)))
-    byte, shift = np.divmod(np.arange(inputs) * tensor.bits, 8)
-    pairs = stream[:, byte] | stream[:, byte + 1].astype(np.uint16) << 8
-    levels = pairs >> shift.astype(np.uint16) & (2**tensor.bits - 1)
+    levels = np.ascontiguousarray(tensor.words).view(np.uint8)
+    if tensor.bits != 8:
+        stream = np.pad(levels, ((0, 0), (0, 1)))
+        byte, shift = np.divmod(np.arange(inputs) * tensor.bits, 8)
+        pairs = stream.take(byte, axis=1) | stream.take(byte + 1, axis=1).astype(np.uint16) << 8
+        levels = pairs >> shift.astype(np.uint16) & (2**tensor.bits - 1)
     values: NDArray[np.float32] = levels.astype(np.float32).reshape(outputs, -1, tensor.group)
     values *= tensor.scales.astype(np.float32)[..., None]
     values += tensor.biases.astype(np.float32)[..., None]

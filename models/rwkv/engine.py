@@ -7,15 +7,14 @@ first input to the batch, so rows that join need no other treatment than rows th
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from runner.errors import BackendError
+from runner.models.picking import pick_rows
 from runner.models.rwkv.network import RwkvNetwork, State
 from runner.models.rwkv.row import Row
 from runner.models.rwkv.sampling import Sampler
@@ -170,20 +169,12 @@ class Engine:
         states: list[State] = []
         if staying and (last := self._latest):
             last.sampler.release(staying)
-            for run in _runs(staying):
-                rows += last.rows[run]
-                states.append([part[run] for part in last.state])
-                ids.append(last.ids[run].astype(xp.int32))
+            rows += [last.rows[index] for index in staying]
+            states.append([pick_rows(mx, part, staying) for part in last.state])
+            ids.append(pick_rows(xp, last.ids, staying).astype(xp.int32))
         for reader in joining:
             rows.append(reader.row)
             states.append(reader.state)
             ids.append(xp.array(reader.row.unread[-1:], xp.int32))
         state = [mx.concatenate(list(parts)) for parts in zip(*states, strict=True)]
         return rows, state, xp.concatenate(ids)
-
-
-def _runs(indices: list[int]) -> Iterator[slice]:
-    """Ascending indices as few slices, which cost less than a gather."""
-    for _, pairs in groupby(enumerate(indices), lambda pair: pair[1] - pair[0]):
-        run = [index for _, index in pairs]
-        yield slice(run[0], run[-1] + 1)

@@ -67,7 +67,7 @@ def beam_search(search: Search, stream: mx.array, width: int) -> list[Hypothesis
         if not parents or step == search.limit - 1:
             break
         chosen = np.array([one.tokens[-1] for beams in windows for one in beams.open], np.int32)
-        history = rules.advance(history.select(xp.array(parents)), xp.array(chosen))
+        history = rules.advance(rules.select(history, parents), xp.array(chosen))
         rows.select(parents)
         stream = rows.feed(chosen[:, None])
     return [beams.best() for beams in windows]

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from runner.models.whisper.network import WhisperNetwork
 from runner.models.whisper.options import Options
 from runner.models.whisper.rows import DecoderRows
 from runner.models.whisper.rules import Rules
-from runner.models.whisper.search import Hypothesis, Search, log_softmax_at, require_finite, sample
+from runner.models.whisper.search import Hypothesis, Search, require_finite, sample, shift_and_total
 from runner.models.whisper.tape import Floats
 from runner.models.whisper.vocabulary import Vocabulary
 
@@ -79,12 +79,16 @@ class Hearing:
         logits = np.asarray(self.decoder.logits(stream))[:, 0]
         require_finite([logits.sum()])
         among = logits[:, list(vocabulary.languages.values())]
-        best = among.argmax(axis=-1, keepdims=True)
         return Guess(
-            list(vocabulary.languages)[best.item()],
-            np.exp(log_softmax_at(np, among, best)).item(),
-            np.exp(log_softmax_at(np, logits, np.array([[vocabulary.no_speech]]))).item(),
+            list(vocabulary.languages)[among.argmax()],
+            np.exp(-shift_and_total(np, among)[1]).item(),
+            self._no_speech(np, logits).item(),
         )
+
+    def _no_speech(self, xp: Any, logits: Any) -> Any:
+        """(rows,) probabilities, from the logits that follow the start token."""
+        shifted, total = shift_and_total(xp, logits)
+        return xp.exp(shifted[:, self.vocabulary.no_speech] - total[:, 0])
 
     def read(self, requests: Sequence[Request], options: Options) -> list[Reading]:
         """Decode each window, trying the doubtful ones again at higher temperatures."""
@@ -120,14 +124,13 @@ class Hearing:
             cut_loops=options.vad or options.fallback,
         )
         after_start = prompts[0].index(vocabulary.start) + 1
-        marker = xp.array([[vocabulary.no_speech]] * len(requests))
-        no_speech = xp.exp(log_softmax_at(xp, search.scores(stream[:, :after_start]), marker))
+        no_speech = self._no_speech(xp, search.scores(stream[:, :after_start]))
         if width > 1:
             found = beam_search(search, stream, width)
         else:
             seeds = [(options.seed, start, attempt) for start in starts]
             found = sample(search, stream, temperature, seeds)
-        chances = no_speech[:, 0].tolist()
+        chances = no_speech.tolist()
         require_finite(chances)
         return [self._judge(*pair, temperature) for pair in zip(found, chances, strict=True)]
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from runner.models.picking import pick_rows
 from runner.models.whisper.vocabulary import TIMESTAMPS, TIMESTAMPS_PER_SECOND, Vocabulary
 
 LATEST_FIRST_TIMESTAMP = 1 * TIMESTAMPS_PER_SECOND
@@ -21,9 +22,6 @@ class History(NamedTuple):
     time: Any  # the latest timestamp token
     last_is_time: Any
     closed: Any  # the last token is a timestamp that follows text
-
-    def select(self, rows: Any) -> "History":
-        return History(*(part[rows] for part in self))
 
 
 class Rules:
@@ -76,6 +74,9 @@ class Rules:
         is_time = tokens >= self.time_zero
         time = self.xp.where(is_time, tokens, history.time)
         return History(history.speech_until, time, is_time, is_time & ~history.last_is_time)
+
+    def select(self, history: History, rows: Sequence[int]) -> History:
+        return History(*(pick_rows(self.xp, part, rows) for part in history))
 
     def _split(self, values: Any) -> tuple[Any, Any, Any]:
         end, zero = self.end, self.time_zero

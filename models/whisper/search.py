@@ -9,6 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from runner.errors import BackendError
+from runner.models.picking import pick_rows
 from runner.models.whisper.loops import looping_tokens
 from runner.models.whisper.rows import DecoderRows
 from runner.models.whisper.rules import History, Rules
@@ -76,9 +77,9 @@ def sample(
         if temperature:
             uniforms = np.array([[generators[row].random()] for row in active], np.float32)
             tokens = _draw(xp, allowed, temperature, xp.array(uniforms))
+            logprobs = log_softmax_at(xp, allowed, tokens[:, None])[:, 0]
         else:
-            tokens = xp.argmax(allowed, axis=-1)
-        logprobs = log_softmax_at(xp, allowed, tokens[:, None])[:, 0]
+            tokens, logprobs = xp.argmax(allowed, axis=-1), -shift_and_total(xp, allowed)[1][:, 0]
         history = rules.advance(history, tokens)
         if runs_ahead and not last:  # the device starts on the next step while this one is read
             mx.async_eval(tokens, logprobs)  # type: ignore[no-untyped-call]
@@ -92,18 +93,23 @@ def sample(
             break
         if len(going) < len(active):
             rows.select(going)
-            active, kept = [active[at] for at in going], xp.array(going)
-            history, tokens, logits = history.select(kept), tokens[kept], logits[kept]
+            active, history = [active[at] for at in going], rules.select(history, going)
+            tokens, logits = pick_rows(xp, tokens, going), pick_rows(xp, logits, going)
         if not runs_ahead:
             logits = search.scores(rows.feed(tokens[:, None], sampled=True))
     return found
 
 
+def shift_and_total(xp: Any, logits: Any) -> tuple[Any, Any]:
+    """Logits less their greatest, and the (rows, 1) to take off those for log-probabilities."""
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return shifted, xp.log(xp.exp(shifted).sum(axis=-1, keepdims=True))
+
+
 def log_softmax_at(xp: Any, logits: Any, tokens: Any) -> Any:
     """The log-probabilities of (rows, count) tokens under (rows, vocabulary) logits."""
-    shifted = logits - logits.max(axis=-1, keepdims=True)
-    total = xp.exp(shifted).sum(axis=-1, keepdims=True)
-    return xp.take_along_axis(shifted, tokens, axis=-1) - xp.log(total)
+    shifted, total = shift_and_total(xp, logits)
+    return xp.take_along_axis(shifted, tokens.astype(xp.int32), axis=-1) - total
 
 
 def require_finite(values: Iterable[float]) -> None:

@@ -15,6 +15,7 @@ from runner.compare.record import Passage, digest
 from runner.compare.recorder import Forward, Recorder
 from runner.compare.sketch import Floats
 from runner.generation import Generation
+from runner.models.picking import pick_rows
 from runner.models.rwkv.engine import starting_state
 from runner.models.rwkv.network import RwkvNetwork, State
 from runner.models.rwkv.options import Options
@@ -155,7 +156,8 @@ class _Run:
             kept = [at for at, row in enumerate(going) if index < len(tokens[row])]
             with network.backend.active():
                 if len(kept) < len(going):
-                    going, state = [going[at] for at in kept], [p[mx.array(kept)] for p in state]
+                    going = [going[at] for at in kept]
+                    state = [pick_rows(mx, part, kept) for part in state]
                 features, state = network(np.array([[fed[row][index]] for row in going]), state)
                 logits = network.logits(features)
                 mx.eval(logits, state)

@@ -16,7 +16,7 @@ import pytest
 
 from runner.jobs.cluster import RemoteWorker
 from runner.jobs.journal import journal_path
-from support import RUNNER
+from support import RUNNER, python_path
 from support.media import HELLO
 from support.scripted_whisper import record, written
 
@@ -47,11 +47,15 @@ note(" ".join(["started", *sys.orig_argv]))
 @pytest.fixture
 def on_ray(whisper_tiny, tmp_path, monkeypatch):
     """Starts the command with two workers, and checks that they kept to this machine."""
+    pytest.importorskip("ray")
     monkeypatch.chdir(tmp_path)
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text(LOOPBACK_ONLY)
     log = tmp_path / "traffic.log"
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "TRAFFIC_LOG": str(log)}
+    environment = os.environ | {
+        "PYTHONPATH": python_path(tmp_path / "site"),
+        "TRAFFIC_LOG": str(log),
+    }
 
     @contextmanager
     def start(*arguments):
@@ -153,6 +157,7 @@ def test_a_missing_extra_says_how_to_install_it(cli, scripted, monkeypatch):
 
 
 def test_a_wrong_address_fails_at_once(cli, scripted):
+    pytest.importorskip("ray")
     arguments = "whisper", record("a.wav", 1), "--output-dir", "out", "--ray"
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

@@ -1,5 +1,6 @@
 """What several test folders share."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,11 @@ def fixture_folder(name):
     if not folder.is_dir():
         pytest.skip(f"the {name} fixtures are not in ../shared/fixtures")
     return folder
+
+
+def python_path(first):
+    """A PYTHONPATH for a child, which keeps this process's own."""
+    return os.pathsep.join(filter(None, [str(first), os.environ.get("PYTHONPATH")]))
 
 
 def run_process(*arguments, **options):

@@ -11,6 +11,7 @@ from runner.backends.cpu import Cpu
 from runner.compare import comparison
 from runner.compare.rwkv import Prompt, RwkvWorkload
 from runner.targets import Target
+from support import python_path
 
 
 class Faulty(Cpu):
@@ -69,5 +70,4 @@ def offer_killed(folder, monkeypatch):
     monkeypatch.setitem(BACKENDS, "killed", entry)
     start = f"from runner.backends import BACKENDS\nBACKENDS['killed'] = {entry}\n"
     (folder / "sitecustomize.py").write_text(start)
-    paths = [str(folder), os.environ.get("PYTHONPATH")]
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, paths)))
+    monkeypatch.setenv("PYTHONPATH", python_path(folder))

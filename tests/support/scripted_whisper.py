@@ -17,7 +17,7 @@ import runner
 from runner.audio import open_audio
 from runner.cli import main
 from runner.models.whisper.segments import Segment, Word
-from support import ROOT
+from support import ROOT, python_path
 from support.media import wav
 
 
@@ -41,7 +41,10 @@ def written(folder):
 
 def start_scripted(*arguments, stall_at=-1, **options):
     """`runner whisper` in a process of its own, which says "stalled" on reaching that level."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "STALL_AT": str(stall_at)}
+    environment = os.environ | {
+        "PYTHONPATH": python_path(ROOT / "tests"),
+        "STALL_AT": str(stall_at),
+    }
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     command = [sys.executable, "-m", __name__, "whisper", *arguments]
     return subprocess.Popen(command, env=environment | {"TERM": "xterm"}, **pipes | options)
