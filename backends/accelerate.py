@@ -61,7 +61,7 @@ def _build() -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class _Panels(Matrix):
+class _Packed(Matrix):
     packed: "_native.PackedMatrix" = field(kw_only=True)
 
     @property
@@ -114,7 +114,7 @@ class Accelerate(Backend):
 
     def pack_dense(self, weight: NDArray[Any]) -> Matrix:
         packed = self._engine.pack(*self._rows(weight))
-        return _Panels(weight.shape[0], weight.shape[1], (), packed=packed)
+        return _Packed(weight.shape[0], weight.shape[1], (), packed=packed)
 
     def pack_quantized(self, weight: Quantized) -> Matrix:
         scales, biases = (
@@ -126,11 +126,11 @@ class Accelerate(Backend):
             self._module.Format[self.precision],
         )
         packed = self._engine.pack_quantized(words, scales, biases, stored)
-        return _Panels(*weight.shape, (), weight.bits, weight.group, packed=packed)
+        return _Packed(*weight.shape, (), weight.bits, weight.group, packed=packed)
 
     def _bound(self, projection: Projection) -> Any:
         matrix, bias, activation = projection
-        assert isinstance(matrix, _Panels), "the matrix was packed by another backend"
+        assert isinstance(matrix, _Packed), "the matrix was packed by another backend"
         return matrix.packed, bias, self._module.Activation[activation]
 
     def linear(

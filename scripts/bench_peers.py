@@ -59,7 +59,7 @@ def generate(model: Path, precision: str, *options: object) -> dict:
     warm(model)
     command = [RUNNER, "rwkv", "--model", model, "--precision", precision, *options]
     command += ["--backend", "accelerate", "--temperature", 0, "--ignore-eos", "-n", NEW_TOKENS]
-    return run(*command, "--format", "json")
+    return run(*command, "--format", "jsonl" if "--batch" in options else "json")
 
 
 def rwkv(size: str, folder: Path, rounds: int) -> dict:
@@ -92,9 +92,7 @@ def sharing(folder: Path, rounds: int) -> dict:
     prompts.write_text("".join(json.dumps({"prompt": str(n)}) + "\n" for n in range(BATCH)))
 
     def rate(precision: str, streams: int, *options: object) -> float:
-        result = generate(model, precision, *options)
-        last = result[-1] if isinstance(result, list) else result
-        return streams * NEW_TOKENS / last["timings"]["decode_s"]
+        return streams * NEW_TOKENS / generate(model, precision, *options)["timings"]["decode_s"]
 
     def measure(precision: str) -> dict:
         one = partial(rate, precision, 1, "--prompt", "1")

@@ -32,8 +32,8 @@ mx::Shape with_last(mx::Shape shape, Size size) {
 }
 
 // A packed (outputs, inputs) matrix for each item and head.
-mx::Shape panels_shape(int items, int heads, int outputs, int inputs) {
-  return {items, heads, int(round_up(outputs, kBlock) / kPanel), inputs, kPanel};
+mx::Shape blocks_shape(int items, int heads, int outputs, int inputs) {
+  return {items, heads, int(divide_up(outputs, kBlock)), inputs, kBlock};
 }
 
 void require_indices(const int32_t* indices, Size count, Size limit) {
@@ -158,8 +158,8 @@ Arrays Engine::keys_values(const mx::array& keys, const mx::array& values, int h
   const mx::Dtype dtype = half ? mx::float16 : mx::float32;
   Call call;
   const auto k = call.add(keys, keys.shape()), v = call.add(values, keys.shape());
-  const std::vector<Output> outputs = {{panels_shape(batch, heads, time, head), dtype},
-                                       {panels_shape(batch, heads, head, time), dtype}};
+  const std::vector<Output> outputs = {{blocks_shape(batch, heads, time, head), dtype},
+                                       {blocks_shape(batch, heads, head, time), dtype}};
   return call.schedule(outputs, [=, *this](auto in, auto out) {
     const KeysValues to{format,
                         heads,
@@ -182,8 +182,8 @@ mx::array Engine::attention(const mx::array& queries, const mx::array& keys,
   const mx::Dtype dtype = half ? mx::float16 : mx::float32;
   Call call;
   const auto q = call.add(queries, queries.shape());
-  const auto k = call.add<std::byte>(keys, panels_shape(count, heads, time, head), dtype);
-  const auto v = call.add<std::byte>(values, panels_shape(count, heads, head, time), dtype);
+  const auto k = call.add<std::byte>(keys, blocks_shape(count, heads, time, head), dtype);
+  const auto v = call.add<std::byte>(values, blocks_shape(count, heads, head, time), dtype);
   const auto chosen = call.add<const int32_t>(items, {queries.shape(0)}, mx::int32);
   return call.schedule({{queries.shape()}}, [=, *this](auto in, auto out) {
     if (chosen(in)) require_indices(chosen(in), size.batch, count);

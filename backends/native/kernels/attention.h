@@ -31,16 +31,16 @@ void keys_values(Pool& pool, Size batch, const float* keys, const float* values,
     for (Size block = 0; block * kBlock < to.time; ++block) {
       pack_block(keys + offset, width, to.keys_of(head), block);
     }
-    // Values already have a panel's order: the outputs of one input side by side.
+    // Values already have a block's order: the outputs of one input side by side.
     with_type(to.format, [&]<class T>(T) {
-      T* panels = reinterpret_cast<T*>(to.values_of(head).data);
+      T* blocks = reinterpret_cast<T*>(to.values_of(head).data);
       for (Size t = 0; t < to.time; ++t) {
         const float* from = values + offset + t * width;
         for (Size at = 0; at < round_up(size, kBlock); at += kLanes) {
           const Floats value = at + kLanes <= size ? load(from + at)
                                : at < size         ? load(from + at, size - at)
                                                    : Floats{};
-          store(panels + (at / kPanel * to.time + t) * kPanel + at % kPanel, value);
+          store(blocks + (at / kBlock * to.time + t) * kBlock + at % kBlock, value);
         }
       }
     });
@@ -51,7 +51,7 @@ void keys_values(Pool& pool, Size batch, const float* keys, const float* values,
 inline void attend(const float* queries, Size stride, Size rows, const Matrix& keys,
                    const Matrix& values, Pass pass, float* y) {
   const Size time = keys.outputs, size = keys.inputs;
-  const Size pitch = round_up(time, kBlock) + kPanel;  // so that rows fall in different cache sets
+  const Size pitch = round_up(time, kBlock) + 16;  // so that rows fall in different cache sets
   auto* scores = reinterpret_cast<float*>(scratch(Scratch::kTask, rows * pitch * sizeof(float)));
   for (Size at = 0; at < time; at += kBlock) {
     multiply(queries, stride, rows, keys, at / kBlock, pass, scores + at, pitch);

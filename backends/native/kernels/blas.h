@@ -24,15 +24,15 @@ inline void blas_linear(Pool& pool, const Linear& linear, Size batch, Size time)
   const Matrix& matrix = linear.matrix;
   const Size inputs = matrix.inputs;
   for (Size first = 0; first < matrix.outputs; first += kSlice) {
-    const Size size = min(kSlice, matrix.outputs - first), pitch = round_up(size, kPanel);
+    const Size size = min(kSlice, matrix.outputs - first), pitch = round_up(size, kBlock);
     auto* weights = reinterpret_cast<float*>(
         scratch(Scratch::kKernel, (inputs + time) * pitch * sizeof(float)));
     float* sums = weights + inputs * pitch;
     with_type(matrix.format, [&]<class T>(T) {
-      pool.run(pitch / kPanel, [&](Size panel) {
-        const T* from = reinterpret_cast<const T*>(matrix.data) + (first + panel * kPanel) * inputs;
-        for (Size at = 0; at < inputs * kPanel; at += kLanes) {
-          store(weights + at / kPanel * pitch + panel * kPanel + at % kPanel, load(from + at));
+      pool.run(pitch / kBlock, [&](Size block) {
+        const T* from = reinterpret_cast<const T*>(matrix.data) + (first + block * kBlock) * inputs;
+        for (Size at = 0; at < inputs * kBlock; at += kLanes) {
+          store(weights + at / kBlock * pitch + block * kBlock + at % kBlock, load(from + at));
         }
       });
     });

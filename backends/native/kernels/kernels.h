@@ -11,11 +11,11 @@
 
 namespace runner {
 
-// Matrices are packed in panels of 16 outputs, so that one input updates a vector of outputs
-// and each output is summed in the order of the inputs, whatever the shape of the product.
-constexpr Size kPanel = 16;
-constexpr Size kBlock = 4 * kPanel;  // outputs are padded to whole blocks
-constexpr Size kGroup = 64;          // weights that share a scale, when we quantise
+// Matrices are packed in blocks of 64 outputs, so that one input updates vectors of outputs and
+// each output is summed in the order of the inputs, whatever the shape of the product. A block is
+// read as one stream, which memory delivers a fifth faster than four streams side by side.
+constexpr Size kBlock = 64;  // outputs are padded to whole blocks
+constexpr Size kGroup = 64;  // weights that share a scale, when we quantise
 constexpr Size kMaxHead = 256;
 
 constexpr Size divide_up(Size a, Size b) { return (a + b - 1) / b; }
@@ -30,19 +30,20 @@ constexpr Size bits_of(Format format) {
   return bits[static_cast<int>(format)];
 }
 
-// A dense panel is [inputs][16]. A quantised one is a run of groups, each of them 16 float16
-// scales, 16 float16 biases, then [words][16] of 32-bit words of levels.
+// A dense block is [inputs][64]. A quantised one is a run of groups, each of them 64 float16
+// scales, 64 float16 biases, then [words][64] of 32-bit words of levels.
 struct Matrix {
   Format format;
   Size outputs, inputs, group;
   std::byte* data;
 
-  constexpr Size group_bytes() const { return kPanel * (4 + group * bits_of(format) / 8); }
-  constexpr Size panel_bytes() const {
+  constexpr Size group_bytes() const { return kBlock * (4 + group * bits_of(format) / 8); }
+  constexpr Size block_bytes() const {
     return is_quantized(format) ? inputs / group * group_bytes()
-                                : kPanel * inputs * bits_of(format) / 8;
+                                : kBlock * inputs * bits_of(format) / 8;
   }
-  constexpr Size bytes() const { return round_up(outputs, kBlock) / kPanel * panel_bytes(); }
+  constexpr Size bytes() const { return divide_up(outputs, kBlock) * block_bytes(); }
+  constexpr std::byte* block(Size index) const { return data + index * block_bytes(); }
 };
 
 // Unpacked, row-major values in one of the float formats.

@@ -1,4 +1,4 @@
-// Lays weights out in panels, and quantises them.
+// Lays weights out in blocks, and quantises them.
 #pragma once
 
 #include "functions.h"
@@ -6,39 +6,29 @@
 namespace runner {
 namespace {
 
-// Writes [columns][16] from up to 16 rows of `from`; missing rows are zeros.
+// Writes [columns][64] from up to 64 rows of `from`; missing rows are zeros.
 template <class From, class To>
-void transpose_panel(const From* from, Size stride, Size rows, Size columns, To* to) {
+void transpose_block(const From* from, Size stride, Size rows, Size columns, To* to) {
   each_vector(columns, [&](Size column, Size count) {
-    for (Size first = 0; first < kPanel; first += kLanes) {
+    for (Size first = 0; first < kBlock; first += kLanes) {
       Floats tile[kLanes];
       UNROLL for (Size i = 0; i < kLanes; ++i) {
         tile[i] = first + i < rows ? load(from + (first + i) * stride + column, count) : Floats{};
       }
       transpose(tile);
       UNROLL for (Size i = 0; i < kLanes; ++i) {
-        if (i < count) store(to + (column + i) * kPanel + first, tile[i]);
+        if (i < count) store(to + (column + i) * kBlock + first, tile[i]);
       }
     }
   });
 }
 
-// Calls pack(first row, rows, destination) for each panel; those that pad a block have no rows.
-template <class Pack>
-void each_panel(const Matrix& matrix, Size block, const Pack& pack) {
-  for (Size first = block * kBlock; first < (block + 1) * kBlock; first += kPanel) {
-    const Size rows = min(kPanel, max(matrix.outputs - first, 0));
-    pack(rows ? first : 0, rows, matrix.data + first / kPanel * matrix.panel_bytes());
-  }
-}
-
 template <class From>
 void pack_block(const From* from, Size stride, const Matrix& matrix, Size block) {
+  const Size first = block * kBlock, rows = min(kBlock, matrix.outputs - first);
   with_type(matrix.format, [&]<class To>(To) {
-    each_panel(matrix, block, [&](Size first, Size rows, std::byte* to) {
-      transpose_panel(from + first * stride, stride, rows, matrix.inputs,
-                      reinterpret_cast<To*>(to));
-    });
+    transpose_block(from + first * stride, stride, rows, matrix.inputs,
+                    reinterpret_cast<To*>(matrix.block(block)));
   });
 }
 
@@ -121,24 +111,24 @@ void pack_quantized(Pool& pool, const Affine& from, const Matrix& matrix) {
   const Size groups = matrix.inputs / matrix.group;
   const Size words = matrix.group * bits_of(matrix.format) / 32;  // in a group of one row
   pool.run(divide_up(matrix.outputs, kBlock), [&](Size block) {
-    each_panel(matrix, block, [&](Size first, Size rows, std::byte* to) {
-      for (Size group = 0; group < groups; ++group, to += matrix.group_bytes()) {
-        const Size source = first * groups + group;
-        auto* header = reinterpret_cast<uint16_t*>(to);
-        for (Size row = 0; row < kPanel; ++row) {
-          header[row] = row < rows ? from.scales[source + row * groups] : 0;
-          header[kPanel + row] = row < rows ? from.biases[source + row * groups] : 0;
-        }
-        // Words travel as floats: they are only moved, never computed with.
-        auto* levels = reinterpret_cast<float*>(header + 2 * kPanel);
-        transpose_panel(reinterpret_cast<const float*>(from.words + source * words), groups * words,
-                        rows, words, levels);
-        if (matrix.format == Format::kInt8) continue;
-        for (Size at = 0; at < words * kPanel; at += kLanes) {
-          write(levels + at, spread_nibbles(read<Words>(levels + at)));
-        }
+    const Size first = block * kBlock, rows = min(kBlock, matrix.outputs - first);
+    std::byte* to = matrix.block(block);
+    for (Size group = 0; group < groups; ++group, to += matrix.group_bytes()) {
+      const Size source = first * groups + group;
+      auto* header = reinterpret_cast<uint16_t*>(to);
+      for (Size row = 0; row < kBlock; ++row) {
+        header[row] = row < rows ? from.scales[source + row * groups] : 0;
+        header[kBlock + row] = row < rows ? from.biases[source + row * groups] : 0;
       }
-    });
+      // Words travel as floats: they are only moved, never computed with.
+      auto* levels = reinterpret_cast<float*>(header + 2 * kBlock);
+      transpose_block(reinterpret_cast<const float*>(from.words + source * words), groups * words,
+                      rows, words, levels);
+      if (matrix.format == Format::kInt8) continue;
+      for (Size at = 0; at < words * kBlock; at += kLanes) {
+        write(levels + at, spread_nibbles(read<Words>(levels + at)));
+      }
+    }
   });
 }
 

@@ -22,16 +22,16 @@
 namespace runner {
 namespace {
 
-// A tile of a product keeps the sums of kRows rows times kTilePanels panels in registers.
+// A tile of a product keeps the sums of kRows rows times kTileVectors vectors in registers.
 // An integer tile has kByteRows rows: fewer where a product needs registers of its own.
 #if defined(RUNNER_avx512)
-constexpr int kLanes = 16, kRows = 6, kByteRows = 6, kTilePanels = 4;
+constexpr int kLanes = 16, kRows = 6, kByteRows = 6, kTileVectors = 4;
 #elif defined(RUNNER_avx2)
-constexpr int kLanes = 8, kRows = 6, kByteRows = 4, kTilePanels = 1;
+constexpr int kLanes = 8, kRows = 6, kByteRows = 4, kTileVectors = 2;
 #elif defined(RUNNER_ARM)
-constexpr int kLanes = 4, kRows = 5, kByteRows = 5, kTilePanels = 1;
+constexpr int kLanes = 4, kRows = 5, kByteRows = 5, kTileVectors = 4;
 #else
-constexpr int kLanes = 4, kRows = 2, kByteRows = 2, kTilePanels = 1;
+constexpr int kLanes = 4, kRows = 2, kByteRows = 2, kTileVectors = 4;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));

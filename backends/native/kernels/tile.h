@@ -2,17 +2,17 @@
 #pragma once
 
 #include "functions.h"
+#include "memory.h"
 
 namespace runner {
 namespace {
 
-constexpr int kPanelVectors = kPanel / kLanes;
-
-// Fewer rows leave registers for more panels, whose independent sums hide the adder's latency.
-constexpr int panels_at_once(int rows, int most_rows) {
-  int panels = kBlock / kPanel;
-  while (panels > 1 && rows * panels > most_rows * kTilePanels) panels /= 2;
-  return panels;
+// Fewer rows leave registers for a wider strip of the block, whose independent sums hide the
+// adder's latency.
+constexpr int vectors_at_once(int rows, int most_rows) {
+  int vectors = kBlock / kLanes;
+  while (vectors > kTileVectors && rows * vectors > most_rows * kTileVectors) vectors /= 2;
+  return vectors;
 }
 
 // Calls visit.operator()<rows>(), so that the count is known when the loop is compiled.
@@ -27,28 +27,32 @@ INLINE void with_rows(Size rows, const Visit& visit) {
 // Which of the passes that tiles make over a block this is. With no count, nothing is prefetched.
 struct Pass {
   Size index = 0, count = 0;
+
+  Pass strip(Size which, Size strips) const { return {index * strips + which, count * strips}; }
 };
 
-// Has memory bring in the next block while this one is multiplied: an equal share in each pass.
+// Keeps memory busy while a tile multiplies, `Bytes` of its block at each turn. A block that is
+// read once is fetched just ahead. Otherwise each pass brings in an equal share of the next block.
+template <Size Bytes>
 class Lookahead {
  public:
-  Lookahead(const void* panels, Size panel_bytes, Size turns, Pass pass)
-      : panel_bytes_(panel_bytes), at_(reinterpret_cast<uintptr_t>(panels)) {
+  Lookahead(const std::byte* block, Size block_bytes, Size turns, Pass pass)
+      : at_(reinterpret_cast<uintptr_t>(block)) {
     if (pass.count == 0 || turns == 0) return;
-    step_ = divide_up(panel_bytes, turns * pass.count);
-    at_ += kBlock / kPanel * panel_bytes + pass.index * turns * step_;
+    step_ = divide_up(block_bytes, turns * pass.count);
+    at_ += pass.count == 1 ? kDistance : block_bytes + pass.index * turns * step_;
   }
 
-  template <int Panels>
   INLINE void turn() {
-    UNROLL for (int panel = 0; panel < Panels; ++panel) {
-      __builtin_prefetch(reinterpret_cast<const void*>(at_ + panel * panel_bytes_), 0, 2);
+    UNROLL for (Size line = 0; line < Bytes; line += kLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(at_ + line), 0, 2);
     }
     at_ += step_;
   }
 
  private:
-  Size panel_bytes_, step_ = 0;
+  static constexpr Size kDistance = 4096;
+  Size step_ = 0;
   uintptr_t at_;  // may pass the matrix's end, which a prefetch does not mind
 };
 
@@ -59,36 +63,34 @@ INLINE void store_tile(const Floats (&sums)[Rows][Vectors], float* y, Size strid
   }
 }
 
-template <int Rows, class T>
-[[gnu::noinline]] void dense_tile(const float* x, Size x_stride, const T* panels, Size inputs,
-                                  Pass pass, float* y, Size y_stride) {
-  constexpr int kVectors = panels_at_once(Rows, kRows) * kPanelVectors;
-  Lookahead ahead(panels, kPanel * inputs * sizeof(T), inputs, pass);
-  Floats sums[Rows][kVectors] = {};
+// Computes the strip of the block's outputs that starts at `first`.
+template <int Rows, int Vectors, class T>
+[[gnu::noinline]] void dense_tile(const float* x, Size x_stride, const std::byte* block,
+                                  Size inputs, Size first, Pass pass, float* y, Size y_stride) {
+  Lookahead<Vectors * kLanes * sizeof(T)> ahead(block, kBlock * inputs * sizeof(T), inputs, pass);
+  const T* strip = reinterpret_cast<const T*>(block) + first;
+  Floats sums[Rows][Vectors] = {};
   for (Size i = 0; i < inputs; ++i) {
-    Floats weights[kVectors];
-    ahead.turn<panels_at_once(Rows, kRows)>();
-    UNROLL for (int v = 0; v < kVectors; ++v) {
-      weights[v] =
-          load(panels + (v / kPanelVectors * inputs + i) * kPanel + v % kPanelVectors * kLanes);
-    }
+    Floats weights[Vectors];
+    ahead.turn();
+    UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load(strip + i * kBlock + v * kLanes);
     UNROLL for (int row = 0; row < Rows; ++row) {
       const Floats value = splat(x[row * x_stride + i]);
-      UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = fma(value, weights[v], sums[row][v]);
+      UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = fma(value, weights[v], sums[row][v]);
     }
   }
-  store_tile(sums, y, y_stride);
+  store_tile(sums, y + first, y_stride);
 }
 
 // Writes kBlock outputs for each row.
 inline void multiply(const float* x, Size x_stride, Size rows, const Matrix& matrix, Size block,
                      Pass pass, float* y, Size y_stride) {
   with_type(matrix.format, [&]<class T>(T) {
-    const T* weights = reinterpret_cast<const T*>(matrix.data) + block * kBlock * matrix.inputs;
     with_rows<kRows>(rows, [&]<int Rows>() {
-      for (Size at = 0; at < kBlock; at += panels_at_once(Rows, kRows) * kPanel) {
-        dense_tile<Rows>(x, x_stride, weights + at * matrix.inputs, matrix.inputs, pass, y + at,
-                         y_stride);
+      constexpr int kVectors = vectors_at_once(Rows, kRows), kStrip = kVectors * kLanes;
+      for (Size at = 0; at < kBlock; at += kStrip) {
+        dense_tile<Rows, kVectors, T>(x, x_stride, matrix.block(block), matrix.inputs, at,
+                                      pass.strip(at / kStrip, kBlock / kStrip), y, y_stride);
       }
     });
   });
@@ -127,43 +129,39 @@ inline void round_row(const float* x, const Matrix& matrix, ByteRows to) {
   }
 }
 
-template <int Rows, int Bits>
-[[gnu::noinline]] void integer_tile(ByteRows x, const Matrix& matrix, const std::byte* panels,
-                                    Pass pass, float* y) {
-  constexpr int kVectors = panels_at_once(Rows, kByteRows) * kPanelVectors;
+template <int Rows, int Vectors, int Bits>
+[[gnu::noinline]] void integer_tile(ByteRows x, const Matrix& matrix, const std::byte* block,
+                                    Size first, Pass pass, float* y) {
   const Size inputs = matrix.inputs, group = matrix.group, groups = inputs / group;
-  const Size panel_bytes = matrix.panel_bytes();
-  const auto lanes_of = [&](int v, Size lane_bytes) {
-    return panels + v / kPanelVectors * panel_bytes + v % kPanelVectors * kLanes * lane_bytes;
-  };
-  Lookahead ahead(panels, panel_bytes, inputs * Bits / 32, pass);
-  Floats totals[Rows][kVectors] = {};
-  for (Size g = 0; g < groups; ++g, panels += kPanel * (4 + group * Bits / 8)) {
-    Ints sums[Rows][kVectors];
+  const auto lanes_of = [&](int v, Size bytes) { return block + (first + v * kLanes) * bytes; };
+  Lookahead<Vectors * kLanes * 4> ahead(block, matrix.block_bytes(), inputs * Bits / 32, pass);
+  Floats totals[Rows][Vectors] = {};
+  for (Size g = 0; g < groups; ++g, block += kBlock * (4 + group * Bits / 8)) {
+    Ints sums[Rows][Vectors];
     UNROLL for (int row = 0; row < Rows; ++row) {
       const int32_t start = Bits == 8 && kLevelShift ? x.scales[row * groups + g].shifted_sum : 0;
-      UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = splat_int(start);
+      UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = splat_int(start);
     }
     for (Size word = 0; word < group * Bits / 32; ++word) {
-      ahead.turn<panels_at_once(Rows, kByteRows)>();
+      ahead.turn();
       UNROLL for (int half = 0; half < 8 / Bits; ++half) {
-        Words levels[kVectors];
-        UNROLL for (int v = 0; v < kVectors; ++v) {
-          levels[v] = read<Words>(lanes_of(v, 4) + (word + 1) * 4 * kPanel);
+        Words levels[Vectors];
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+          levels[v] = read<Words>(lanes_of(v, 4) + (word + 1) * 4 * kBlock);
           if constexpr (Bits == 4) levels[v] = levels[v] >> (4 * half) & 0x0f0f0f0fu;
         }
         UNROLL for (int row = 0; row < Rows; ++row) {
           int32_t four;
           std::memcpy(&four, x.bytes + row * inputs + g * group + word * 32 / Bits + half * 4, 4);
-          UNROLL for (int v = 0; v < kVectors; ++v) {
+          UNROLL for (int v = 0; v < Vectors; ++v) {
             sums[row][v] = dot<Bits>(sums[row][v], levels[v], splat_int(four));
           }
         }
       }
     }
-    UNROLL for (int v = 0; v < kVectors; ++v) {
+    UNROLL for (int v = 0; v < Vectors; ++v) {
       const auto* header = reinterpret_cast<const Half*>(lanes_of(v, 2));
-      const Floats scale = load(header), bias = load(header + kPanel);
+      const Floats scale = load(header), bias = load(header + kBlock);
       UNROLL for (int row = 0; row < Rows; ++row) {
         const GroupScale& of_x = x.scales[row * groups + g];
         totals[row][v] = fma(__builtin_convertvector(sums[row][v], Floats), scale * of_x.scale,
@@ -171,17 +169,17 @@ template <int Rows, int Bits>
       }
     }
   }
-  store_tile(totals, y, kBlock);
+  store_tile(totals, y + first, kBlock);
 }
 
 // Writes (rows, kBlock).
 inline void multiply(ByteRows x, Size rows, const Matrix& matrix, Size block, Pass pass, float* y) {
   with_rows<kByteRows>(rows, [&]<int Rows>() {
-    const auto tile =
-        matrix.format == Format::kInt8 ? integer_tile<Rows, 8> : integer_tile<Rows, 4>;
-    for (Size at = 0; at < kBlock; at += panels_at_once(Rows, kByteRows) * kPanel) {
-      tile(x, matrix, matrix.data + (block * kBlock + at) / kPanel * matrix.panel_bytes(), pass,
-           y + at);
+    constexpr int kVectors = vectors_at_once(Rows, kByteRows), kStrip = kVectors * kLanes;
+    const auto tile = matrix.format == Format::kInt8 ? integer_tile<Rows, kVectors, 8>
+                                                     : integer_tile<Rows, kVectors, 4>;
+    for (Size at = 0; at < kBlock; at += kStrip) {
+      tile(x, matrix, matrix.block(block), at, pass.strip(at / kStrip, kBlock / kStrip), y);
     }
   });
 }
