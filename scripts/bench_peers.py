@@ -42,8 +42,8 @@ def whisper(size: str, recording: dict, folder: Path, rounds: int, every_mode: b
         command += ["--backend", "accelerate", "--language", "en", "--format", "json"]
         published = open_whisper(size).tokenizer.parent
         contenders[f"runner {precision}"] = partial(timed, published, *command)
-    modes = [("int8", 8), ("int8", 1), ("float32", 1)]
-    for compute_type, batch in modes if every_mode else modes[:1]:
+    modes = [("int8", 8), ("float32", 8), ("int8", 1), ("float32", 1)]
+    for compute_type, batch in modes if every_mode else modes[:2]:
         model = whisper_files.for_faster_whisper(size, compute_type, folder)
         command = [*PEER, "faster_whisper", model, audio, THREADS, compute_type, batch]
         name = f"faster-whisper {compute_type} {'batched' if batch > 1 else 'sequential'}"

@@ -12,7 +12,8 @@ cd "$work"
 mkdir models cli && echo 'raise ImportError' | tee models/__init__.py >cli/__init__.py
 url="git+file://$checkout"
 
-for way in ${*:-pip-wheel uv-wheel pip-git uv-git no-compiler}; do
+[ $# -gt 0 ] || set -- pip-wheel uv-wheel pip-git uv-git no-compiler
+for way; do
     rm -rf env && "$python" -m venv env
     expected=accelerate
     case $way in

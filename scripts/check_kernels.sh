@@ -12,7 +12,8 @@ check() {
     $launcher "build/kernels-$way/check"
 }
 
-for way in ${*:-address thread arm blas}; do
+[ $# -gt 0 ] || set -- address thread arm blas
+for way; do
     echo "== $way"
     case $way in
     address) check "" -DCMAKE_CXX_FLAGS="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all" ;;
