@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-PIP := $(BIN)/pip --quiet
+PIP_FLAGS ?= --quiet
+PIP := $(BIN)/pip $(PIP_FLAGS)
 SOURCES := $(shell find backends cli models runner weights -type f ! -name '*.pyc' ! -name '*.so')
 # Building inside the environment keeps the compiled kernels from one install to the next.
 INSTALL := $(PIP) install --no-build-isolation -C build-dir=$(VENV)/build
@@ -11,6 +12,11 @@ INSTALL := $(PIP) install --no-build-isolation -C build-dir=$(VENV)/build
 KEEP_CUDA = test ! -e $(VENV)/.cuda || { \
 	$(PIP) uninstall --yes mlx-cpu mlx-cuda-13 && \
 	$(PIP) install "mlx-cuda-13==$$($(BIN)/pip show mlx | sed -n 's/^Version: //p')"; }
+
+# An install without the kernels works but is slow, so it is tried again by the next `make`.
+MARK_INSTALLED = if $(BIN)/python -I -c 'import mlx.core, runner.backends._native' 2>/dev/null; \
+	then touch $(VENV)/.installed; \
+	else rm -rf $(VENV)/build; echo "The kernels were not built; make PIP_FLAGS=-v shows why."; fi
 
 export PATH := $(BIN):$(PATH)
 
@@ -54,19 +60,21 @@ clean:
 	rm -rf $(VENV) build
 
 $(VENV)/.dependencies: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
+		{ echo "runner needs Python 3.10 or later: try make PYTHON=python3.12"; exit 1; }
 	test -e $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	sed -n '/^requires = \[/,/^]/s/^ *"\(.*\)",$$/\1/p' pyproject.toml > $(VENV)/build-requires.txt
 	$(PIP) install "pip>=23.1" "setuptools>=70.1" "cmake>=3.25" ninja -r $(VENV)/build-requires.txt
 	@echo "Compiling the kernels: a minute or two, the first time."
 	$(INSTALL) .
-	$(KEEP_CUDA)
-	touch $@ $(VENV)/.installed
+	@$(KEEP_CUDA)
+	@touch $@
 
 $(VENV)/.dev: $(VENV)/.dependencies
 	$(INSTALL) ".[dev]"
-	$(KEEP_CUDA)
-	touch $@
+	@$(KEEP_CUDA)
+	@touch $@
 
 $(VENV)/.installed: $(SOURCES) | $(VENV)/.dependencies
 	$(INSTALL) --no-deps .
-	touch $@
+	@$(MARK_INSTALLED)

@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from runner.backends import _native
 
 _KEPT_PROGRAMS = 32  # for each graph; a new set of shapes takes about a millisecond to record
-_KEPT_MEMORY = 96 << 20  # bytes of freed arrays for MLX to reuse; fresh pages fault one by one
 
 
 @cache
@@ -76,7 +75,6 @@ class Accelerate(Backend):
         super().__init__(precision, threads)
         self._module = _extension()
         self._engine: _native.Engine = self._module.Engine(_build(), self.threads)
-        mx.set_cache_limit(max(_KEPT_MEMORY, mx.set_cache_limit(_KEPT_MEMORY)))
 
     @classmethod
     def find_device(cls) -> str:

@@ -59,6 +59,7 @@ class Backend(ABC):
     runs_ahead: ClassVar[bool] = False
     # Prompt tokens to read at once: a CPU's stay in its caches, and a GPU's fill it.
     piece_length: ClassVar[int] = 256
+    _most_kept: ClassVar[int] = 0  # MLX has one limit for the whole process
 
     def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
         self.precision = self.precisions[0] if precision == "auto" else precision
@@ -70,6 +71,9 @@ class Backend(ABC):
         self.threads = host.thread_count(threads)
         self.bits = {"int8": 8, "int4": 4}.get(self.precision)
         self.dtype = mx.float32  # of the arithmetic
+        # Left alone, MLX on a GPU or a Mac keeps freed arrays of every size until memory is full.
+        Backend._most_kept = max(Backend._most_kept, self.kept_memory())
+        mx.set_cache_limit(Backend._most_kept)
 
     @classmethod
     @abstractmethod
@@ -79,6 +83,10 @@ class Backend(ABC):
     def memory(self) -> int:
         """Bytes that weights may take."""
         return host.usable_memory()
+
+    def kept_memory(self) -> int:
+        """Bytes of freed arrays for MLX to reuse, since fresh pages fault one by one."""
+        return 96 << 20
 
     # Running
 

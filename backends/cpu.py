@@ -10,10 +10,6 @@ from runner.backends.base import Backend
 class Cpu(Backend):
     name = "cpu"
 
-    def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
-        super().__init__(precision, threads)
-        host.blas().limit(limits=self.threads)
-
     @classmethod
     def find_device(cls) -> str:
         return host.processor_name()
@@ -21,5 +17,5 @@ class Cpu(Backend):
     def matmul(self, a: mx.array, b: mx.array) -> mx.array:
         # NumPy's BLAS is tuned everywhere, while MLX's is 70 times slower on Linux. NumPy also
         # multiplies each item of a batch on its own, so an item cannot depend on the others.
-        with np.errstate(all="ignore"):
+        with host.blas_threads(self.threads), np.errstate(all="ignore"):
             return mx.array(np.asarray(a) @ np.asarray(b))

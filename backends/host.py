@@ -52,7 +52,7 @@ def thread_count(asked: int | None) -> int:
 
 
 @cache
-def blas() -> Any:
+def _blas() -> Any:
     """The controller of NumPy's BLAS threads."""
     import numpy  # noqa: F401  (only a loaded library can be found)
     from threadpoolctl import ThreadpoolController
@@ -61,9 +61,9 @@ def blas() -> Any:
 
 
 @contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """For NumPy's products outside a backend: their last digits vary with the number of threads."""
-    with blas().limit(limits=1):
+def blas_threads(count: int) -> Iterator[None]:
+    """For NumPy's products, whose last digits vary with the number of threads."""
+    with _blas().limit(limits=count):
         yield
 
 

@@ -43,6 +43,7 @@ def group(context: click.Context, backend: str | None) -> None:
 def main() -> NoReturn:
     # NumPy's BLAS threads spin for a while once started. Only `cpu` needs them, and turns them on.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: PTH123, SIM115 - None after `2>&-`
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.exit(run(sys.argv[1:]))
 

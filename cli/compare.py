@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from runner.cli import options, prompts, rwkv, terminal, whisper
-from runner.errors import InputError, OutputError, UsageError
+from runner.errors import InputError, UsageError
 
 if TYPE_CHECKING:
     from runner.compare.recorder import Workload
@@ -23,8 +23,12 @@ _comparing = options.combined(
         metavar="A,B:int8",
         help="The first is the reference. Default: all present, or cpu and --backend.",
     ),
-    click.option("--save", metavar="FILE", help="Write the reference's run as a baseline."),
-    click.option("--against", metavar="FILE", help="Take a baseline as the reference."),
+    click.option(
+        "--save", type=options.PATH, metavar="FILE", help="Write the reference's run as a baseline."
+    ),
+    click.option(
+        "--against", type=options.PATH, metavar="FILE", help="Take a baseline as the reference."
+    ),
     click.option("--tolerance", type=float, help="A relative error. Default: by precision."),
     options.backend,
     options.precision,
@@ -75,18 +79,11 @@ def compare_rwkv(context: click.Context, /, **values: Any) -> None:
 
 def _requests(path: str, usual: dict[str, Any], chat: bool) -> list[tuple[str, Any, Any]]:
     """Each line's label, prompt and options. Every line must be good, or there is no verdict."""
-    name, requests = prompts.source_name(path), []
-    for number, line in prompts.batch_lines(prompts.read_text(path)):
-        try:
-            request = prompts.parse_request(line)
-            if chat and not isinstance(request["prompt"], str):
-                raise InputError("with --chat, the prompt must be text")
-        except InputError as error:
-            raise InputError(f"{name}, line {number}: {error}") from error
-        own = {key: value for key, value in request.items() if key in usual and value is not None}
-        requests.append((f"line {number}", request["prompt"], usual | own))
-    if not requests:
-        raise InputError(f"{name} is empty")
+    text, name, requests = prompts.read_batch(path), prompts.source_name(path), []
+    for request in prompts.batch_requests(text, name, usual.keys(), chat):
+        if isinstance(request, InputError):
+            raise request
+        requests.append((f"line {request.label['line']}", request.prompt, usual | request.options))
     return requests
 
 
@@ -105,6 +102,7 @@ def compare_whisper(context: click.Context, /, **values: Any) -> None:
         raise UsageError("give a recording, a folder, or - for standard input")
     decoding = options.take(values, *whisper.DECODING)
     with recordings(inputs, values["raw_rate"]) as paths:
+        options.check_target(settings["save"], *paths)
         code = _compare(WhisperWorkload(recordings=paths, options=decoding, **values), **settings)
     context.exit(code)
 
@@ -146,11 +144,13 @@ def _take_settings(values: dict[str, Any]) -> dict[str, Any]:
     save, against = values["save"], values["against"]
     if save is not None and against is not None:
         raise UsageError("give --save or --against, not both")
-    if save is not None and (Path(save).is_dir() or not Path(save).parent.is_dir()):
-        raise OutputError(f"cannot write {save}: name a file in a folder that exists")
+    read = ("model", "tokenizer", "prompt_file", "batch", "load_state")
+    options.check_target(save, *map(values.get, read))
     if listed is None and backend != "auto":
         alone = save is not None or against is not None or backend == "cpu"
-        listed = backend if alone else f"cpu:auto,{backend}"
+        # Against the same quantised weights, a far smaller fault shows.
+        reference = precision if precision.startswith("int") else "auto"
+        listed = backend if alone else f"cpu:{reference},{backend}"
     targets = choose_targets(listed, precision, values["threads"])
     if len(targets) == 1 and save is None and against is None:
         raise UsageError(

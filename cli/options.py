@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from runner.backends import BACKENDS, PRECISIONS
 from runner.cli import terminal
+from runner.errors import OutputError, UsageError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -29,6 +32,30 @@ def combined(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
 def take(values: dict[str, Any], *names: str) -> dict[str, Any]:
     """Move the named values out of a command's keyword arguments."""
     return {name: values.pop(name) for name in names if name in values}
+
+
+class _Path(click.Path):
+    """Left for the command to open. An empty one is more likely an unset variable than a wish."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value or self.fail("it is empty", param, ctx)
+
+
+PATH = _Path()
+
+
+def check_target(target: str | None, *sources: str | None) -> None:
+    """Refuse, before any work, a file to save that cannot be written or that the command reads."""
+    if target is None:
+        return
+    path = Path(target)
+    if target == "-" or path.is_dir() or not path.parent.is_dir():
+        raise OutputError(f"cannot write {target}: name a file in a folder that exists")
+    for source in filter(None, sources):
+        with suppress(OSError):  # one of them is not there
+            is_weights = path.suffix in (".safetensors", ".pth", ".bin") and path.is_file()
+            if path.samefile(source) or (is_weights and path.parent.samefile(source)):
+                raise UsageError(f"saving to {target} would overwrite the input {source}")
 
 
 def _chosen_backend(context: click.Context, _: click.Parameter, after: str | None) -> str:
@@ -67,6 +94,8 @@ def model(default: str | None, *aliases: str) -> Callable[[Command], Command]:
             "--model",
             *aliases,
             "model",
+            type=PATH,
+            metavar="MODEL",
             show_default=True,
             help="A short name, Hub repo id, REPO:FILE, or local file or folder.",
             **({"required": True} if default is None else {"default": default}),
@@ -78,4 +107,5 @@ def model(default: str | None, *aliases: str) -> Callable[[Command], Command]:
 
 def output_format(*formats: str) -> Callable[[Command], Command]:
     """--format, passed as `output_format`; the first is the default."""
-    return click.option("--format", "output_format", type=click.Choice(formats), default=formats[0])
+    choice = click.Choice(formats)
+    return click.option("-f", "--format", "output_format", type=choice, default=formats[0])

@@ -2,11 +2,14 @@
 
 import codecs
 import json
+import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from runner.cli import terminal
 from runner.errors import InputError
 
 MAX_PROMPT_BYTES = 64 << 20
@@ -68,17 +71,50 @@ def _encoding(data: bytes) -> str:
     return "utf-8"
 
 
-def batch_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, with its number."""
+def read_batch(path: str) -> str:
+    text = read_text(path, MAX_BATCH_BYTES)
+    if (first := text.lstrip()[:1]) in ("", "["):
+        problem = "is one JSON array; `jq -c .[]` makes lines of it" if first else "is empty"
+        raise InputError(f"{source_name(path)} {problem}")
+    return text
+
+
+class Request(NamedTuple):
+    label: dict[str, Any]  # its `line`, and any `id`
+    prompt: str | list[Any]
+    options: dict[str, Any]
+
+
+def batch_requests(
+    text: str, name: str, known: Collection[str], chat: bool
+) -> Iterator[Request | InputError]:
+    """Each line that is not blank, or what is wrong with it. `known` is the options' names."""
+    ignored: set[str] = set()  # fields that are no option, such as a data set's own
     for number, line in enumerate(text.split("\n"), 1):
-        if line := line.strip().removeprefix("\ufeff"):  # joined files keep their marks
-            yield number, line
+        if not (line := line.strip().removeprefix("\ufeff")):  # joined files keep their marks
+            continue
+        try:
+            fields = _parse(line)
+            prompt = fields.pop("prompt")
+            if chat and not isinstance(prompt, str):
+                raise InputError("with --chat, the prompt must be text")
+            label = {"line": number} | ({"id": fields.pop("id")} if "id" in fields else {})
+            for field in sorted(fields.keys() - {*known, *ignored}):
+                if meant := get_close_matches(field, known, 1, 0.8):
+                    raise InputError(f"unknown field {field!r}; did you mean {meant[0]!r}?")
+                terminal.warn(f"{name}, line {number}: ignoring the field {field!r}")
+                ignored.add(field)
+        except InputError as error:
+            yield InputError(f"{name}, line {number}: {error}")
+        else:
+            own = {key: v for key, v in fields.items() if key in known and v is not None}
+            yield Request(label, prompt, own)
 
 
-def parse_request(line: str) -> dict[str, Any]:
+def _parse(line: str) -> dict[str, Any]:
     """A JSON string, or an object with a `prompt`."""
     try:
-        request = json.loads(line, parse_constant=_refuse_constant)
+        request = json.loads(line, parse_constant=_finite, parse_float=_finite)
     except (ValueError, RecursionError) as error:
         raise InputError(
             f'not JSON ({getattr(error, "msg", error)}); write {{"prompt": "..."}} on each line'
@@ -90,5 +126,7 @@ def parse_request(line: str) -> dict[str, Any]:
     return request
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not a JSON value")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.40} is not a finite number")
+    return number

@@ -1,14 +1,13 @@
 """`runner rwkv`."""
 
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
 
 import runner
-from runner.cli import options, prompts, rwkv_output
-from runner.errors import OutputError, UsageError
+from runner.cli import options, prompts, rwkv_output, terminal
+from runner.errors import UsageError
 from runner.weights.names import DEFAULT_RWKV
 
 LOADING = (*options.LOADING, "tokenizer")
@@ -23,7 +22,9 @@ model_options = options.combined(
 # Passed as `prompt` and `prompt_file`, for `read_prompt`.
 input_options = options.combined(
     click.option("-p", "--prompt", help="The text to continue. Default: standard input."),
-    click.option("--prompt-file", metavar="FILE", help="Read the prompt from a file."),
+    click.option(
+        "--prompt-file", type=options.PATH, metavar="FILE", help="Read the prompt from a file."
+    ),
 )
 # Each is passed under the name that `Rwkv.generate` takes, and is None unless given.
 decoding_options = options.combined(
@@ -58,8 +59,15 @@ mode_options = options.combined(
     click.option("--chat", is_flag=True, help="Reply to the prompt, or converse on a terminal."),
     click.option("--system", metavar="TEXT", help="The chat's system message."),
     click.option("--think", is_flag=True, help="Reason before replying (RWKV-7 G1)."),
-    click.option("--load-state", metavar="FILE", help="Go on from a saved place."),
-    click.option("--batch", metavar="FILE.jsonl", help='Run many prompts: {"prompt": ...} a line.'),
+    click.option(
+        "--load-state", type=options.PATH, metavar="FILE", help="Go on from a saved place."
+    ),
+    click.option(
+        "--batch",
+        type=options.PATH,
+        metavar="FILE.jsonl",
+        help='Run many prompts: {"prompt": ...} a line.',
+    ),
     click.option(
         "--batch-size", type=click.IntRange(1, 1024), metavar="N", help="Rows at once. Default: 16."
     ),
@@ -90,7 +98,12 @@ def read_prompt(prompt: str | None, prompt_file: str | None) -> str | None:
 @input_options
 @decoding_options
 @mode_options
-@click.option("--save-state", metavar="FILE", help="Save the place after the prompt and the text.")
+@click.option(
+    "--save-state",
+    type=options.PATH,
+    metavar="FILE",
+    help="Save the place after the prompt and the text.",
+)
 @options.backend
 @options.precision
 @options.threads
@@ -111,9 +124,8 @@ def command(context: click.Context, /, output_format: str, quiet: bool, **values
 
     # Whatever can be refused without the model is refused before it is downloaded.
     Options().updated(values)  # type: ignore[arg-type]
-    if save is not None and (Path(save).is_dir() or not Path(save).parent.is_dir()):
-        raise OutputError(f"cannot write {save}: name a file in a folder that exists")
-    text = prompts.read_text(batch, prompts.MAX_BATCH_BYTES) if batch else read_prompt(**source)
+    options.check_target(save, loading["model"], loading["tokenizer"], source["prompt_file"])
+    text = prompts.read_batch(batch) if batch else read_prompt(**source)
     if text is None and not chat and load is None:
         raise UsageError("there is no prompt; use --prompt, --prompt-file, a pipe or --chat")
 
@@ -133,7 +145,11 @@ def command(context: click.Context, /, output_format: str, quiet: bool, **values
         rwkv_chat.converse(model, output, values, save)
     else:
         generation = (model.chat if chat else model.generate)(text or "", **values)
-        output.stream(generation)
+        try:
+            output.stream(generation)
+        except terminal.ClosedPipe:
+            if save is not None:
+                generation.read()  # the state is still wanted
         if save is not None:
             generation.state.save(save)
 

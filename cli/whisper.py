@@ -78,7 +78,7 @@ def take_inputs(values: dict[str, Any]) -> list[str]:
 @click.option("-o", "--output", type=click.Path(readable=False), help="Write here, not to stdout.")
 @click.option(
     "--output-dir",
-    type=click.Path(readable=False),
+    type=options.PATH,
     metavar="DIR",
     help="Write a.wav to DIR/a.txt, and so on.",
 )

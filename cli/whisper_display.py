@@ -2,13 +2,15 @@
 
 import sys
 import time
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.cli import terminal
+from runner.cli.whisper_live import signals_end_stdin
 from runner.errors import OutputError, RunnerError
-from runner.jobs.plan import Job
+from runner.jobs.plan import STDIN, Job
 from runner.transcripts import Summary
 from runner.transcripts.wrapping import one_line
 
@@ -22,6 +24,7 @@ class Display:
     def __init__(self, jobs: list[Job], quiet: bool, live: bool) -> None:
         self._quiet = quiet
         self._live = live
+        self._listening = ExitStack()
         self._wants_bar = terminal.shows_progress(quiet) and not live
         self._sizes = {job: _size(job) for job in jobs} if self._wants_bar else {}
         self._jobs = len(jobs)
@@ -41,6 +44,7 @@ class Display:
     def __exit__(self, error_type: object, *_: object) -> None:
         if self._bar:
             self._bar.stop()
+        self._listening.close()
         if error_type is not None:
             return
         if self._skipped:
@@ -65,6 +69,8 @@ class Display:
     def loaded(self) -> None:
         """The bar starts only now, since a download draws its own."""
         if self._live:
+            if any(job.source == STDIN for job in self._shares):
+                self._listening.enter_context(signals_end_stdin())
             terminal.note("Listening. Ctrl-C ends.", self._quiet)
         elif self._wants_bar:
             self._bar, self._began = _new_bar(), time.monotonic()
@@ -83,9 +89,8 @@ class Display:
         self._end(job, earned=summary is not None)
 
     def failed(self, job: Job, error: Exception) -> None:
-        if job.source not in str(error) and not isinstance(error, OutputError):
-            print(f"{job.source}: ", end="", file=sys.stderr)
-        terminal.report(error)
+        named = job.source == STDIN or job.source in str(error) or isinstance(error, OutputError)
+        terminal.report(error, None if named else job.source)
         self._failed += 1
         self._end(job, earned=False)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from runner.backends import open_backend
 from runner.backends.base import Backend
-from runner.errors import ModelError
+from runner.errors import BackendError
 from runner.weights.checkpoint import Checkpoint
 from runner.weights.quantize import Quantized, Tensor
 
@@ -33,7 +33,7 @@ def _check_memory(checkpoint: Checkpoint, backend: Backend) -> None:
     needed = weights * _bytes_a_weight(checkpoint.tensors, shapes, backend)
     if needed > memory:
         smaller = "" if backend.bits == 4 else f", or --precision int{4 if backend.bits else 8}"
-        raise ModelError(
+        raise BackendError(
             f"{checkpoint.name} needs about {needed / 1e9:.3g} GB on {backend.name}, which has "
             f"{memory / 1e9:.3g} GB. Try a smaller model, another backend{smaller}."
         )

@@ -110,6 +110,8 @@ class Rwkv:
         if isinstance(self._tokenizer, NeoxTokenizer) and "raven" not in self.model.lower():
             text = "Pile models were not trained to chat; using Raven's template"
             warnings.warn(text, RunnerWarning, stacklevel=2)
+        if not isinstance(messages, str | Sequence):
+            raise UsageError("messages must be a text, or a list of messages")
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         if system:
             turns = [{"role": "system", "content": system}, *turns]
@@ -142,8 +144,10 @@ class Rwkv:
         while True:
             room = min(engine.capacity - len(engine), _LOOKAHEAD * engine.capacity - len(started))
             for _, generation in zip(range(room), source, strict=False):
-                if generation._model is not self:
-                    raise UsageError("a batch takes generations of its own model only")
+                if not isinstance(generation, Generation) or generation._model is not self:
+                    raise UsageError(
+                        "a batch takes generations, from its own model's generate or chat"
+                    )
                 generation._join(engine)
                 started.append(generation)
             if not started:
@@ -165,6 +169,8 @@ class Rwkv:
         return list(map(int, prompt))
 
     def _own(self, state: RwkvState | None) -> RwkvState | None:
+        if not isinstance(state, RwkvState | None):
+            raise UsageError("state must be an RwkvState; `load_state` reads one from a file")
         if state is not None and state._signature is not self._signature:
             check_state(state, self._network, self._signature)
         return state

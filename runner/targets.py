@@ -2,7 +2,7 @@
 
 import os
 import platform
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -37,7 +37,7 @@ def choose_targets(listed: str | None, precision: str, threads: int | None) -> l
     return targets
 
 
-def setup_of(backend: Backend) -> dict[str, str]:
+def setup_of(backend: Backend) -> dict[str, Any]:
     """What really runs, and the settings that can move its numbers."""
     # MLX rounds a GPU's float32 products to 10 bits unless it is told not to.
     tf32 = backend.device == mx.gpu and os.environ.get("MLX_ENABLE_TF32") != "0"
@@ -45,7 +45,7 @@ def setup_of(backend: Backend) -> dict[str, str]:
         "backend": backend.name,
         "precision": backend.precision,
         "device": backend.find_device(),
-        "threads": str(backend.threads),
+        "threads": backend.threads,
         "tf32": "on" if tf32 else "off",
         "system": f"{platform.system()} {platform.machine()}",
         "mlx": mx.__version__,  # type: ignore[attr-defined]

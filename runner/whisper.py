@@ -1,11 +1,13 @@
 """Speech to text: load Whisper onto a backend, then iterate over a recording's segments."""
 
+import os
 import time
 from collections.abc import Generator, Iterator
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from runner.audio import open_audio
+from runner.audio import check_raw_rate, open_audio
 from runner.backends.base import Backend
 from runner.loading import prepare
 from runner.models.builder import Builder
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 
 
 def load_whisper(
-    model: str = "base",
+    model: str | os.PathLike[str] = "base",
     *,
     backend: str = "auto",
     precision: str = "auto",
@@ -36,8 +38,8 @@ def load_whisper(
 ) -> "Whisper":
     """Load a short name such as `tiny` or `turbo`, a Hub id, `REPO:FILE`, or a local path."""
     began = time.perf_counter()
-    found = prepare(lambda: open_whisper(model, revision, offline), backend, precision, threads)
-    whisper = Whisper(*found)
+    find = partial(open_whisper, os.fspath(model), revision, offline)
+    whisper = Whisper(*prepare(find, backend, precision, threads))
     whisper._load_s = time.perf_counter() - began
     return whisper
 
@@ -85,6 +87,7 @@ class Whisper:
         raw_rate: the source is headerless 16-bit mono PCM at this rate.
         seed: for the fallback's draws.
         """
+        check_raw_rate(raw_rate)
         options = Options(
             language=language,
             task=task,
@@ -114,6 +117,7 @@ class Transcription(Iterator[Segment]):
         self._busy_s = 0.0
         self._duration: float | None = None
         self._segments: Generator[Segment, None, None] | None = None
+        self._closed = False
 
     @property
     def language(self) -> str | None:
@@ -136,12 +140,15 @@ class Transcription(Iterator[Segment]):
         return {"load_s": self._load_s, "transcribe_s": self._busy_s, **self._transcriber.timings}
 
     def __next__(self) -> Segment:
+        if self._closed:
+            raise StopIteration
         if self._segments is None:
             self._segments = (segment for segments, _ in self._windows() for segment in segments)
         return next(self._segments)
 
     def close(self) -> None:
         """Let go of the source before its end."""
+        self._closed = True
         if self._segments is not None:
             self._segments.close()
 

@@ -42,6 +42,8 @@ def whisper_tiny():
     try:
         open_whisper(model)
     except runner.ModelError as error:
+        if "cannot fetch" not in str(error) and "offline" not in str(error).lower():
+            raise
         pytest.skip(f"Whisper tiny cannot be had: {error}")
     return model
 

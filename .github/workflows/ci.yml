@@ -28,7 +28,7 @@ jobs:
         with:
           path: ~/.cache/huggingface
           key: whisper-tiny-and-base
-      - run: make
+      - run: make PIP_FLAGS=-v
       # The tests cover whatever is present, so a backend that went missing would pass unseen.
       - name: Require this machine's backends
         run: |

@@ -29,11 +29,12 @@ class Stock(Backend):
     def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
         super().__init__(precision, threads)
         self.dtype = mx.float16 if self.bits else getattr(mx, self.precision)
-        # MLX would keep freed buffers of every size until the card is full.
-        mx.set_cache_limit(self.memory() // 4)
 
     def memory(self) -> int:
         return int(mx.device_info(mx.Device(self.device))[self.memory_entry])
+
+    def kept_memory(self) -> int:
+        return self.memory() // 4
 
     def map_batch(self, graph: Graph, x: mx.array) -> mx.array:
         # A few items fill the card. float32 attention also holds all its scores.

@@ -26,7 +26,8 @@ class ChatStyle:
         names = {"system": "System", "user": self.user, "assistant": self.assistant}
         turns = []
         for message in messages:
-            if message.get("role") not in names or not isinstance(message.get("content"), str):
+            known = isinstance(message, Mapping) and message.get("role") in names
+            if not known or not isinstance(message.get("content"), str):
                 raise UsageError(f"a message needs a role ({', '.join(names)}) and text as content")
             turns.append(f"{names[message['role']]}: {_one_paragraph(message['content'])}")
         if not messages or messages[-1]["role"] != "user":

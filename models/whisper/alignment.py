@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.backends.host import one_blas_thread
+from runner.backends.host import blas_threads
 from runner.models.whisper.hearing import Hearing
 from runner.models.whisper.network import Decoder
 from runner.models.whisper.search import log_softmax_at, require_finite
@@ -57,7 +57,7 @@ def align(
         for block, chosen in heads.items():
             queries = _by_head(rows.queries[block])
             keys = _by_head(decoder.blocks[block].cross_attn.key(features))
-            with one_blas_thread():
+            with blas_threads(1):
                 for head in chosen:
                     total += _emphasis(queries[:, head] @ keys[:, head].T)
     require_finite([*chances, total.sum()])

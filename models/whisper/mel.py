@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from runner.backends.host import one_blas_thread
+from runner.backends.host import blas_threads
 from runner.models.whisper.tape import SAMPLE_RATE, Floats, Tape
 
 FFT_SIZE = 400  # samples: 25 ms
@@ -20,7 +20,7 @@ _HANN = np.hanning(FFT_SIZE + 1)[:-1].astype(np.float32)  # periodic
 _FRAMES_AT_ONCE = 250  # so that the spectra stay in the processor's cache
 
 
-@one_blas_thread()
+@blas_threads(1)
 def read_frames(tape: Tape, first: int, bins: int) -> tuple[Floats, float]:
     """log10 power, (frames, bins), of up to a window from frame `first`; and its loudest value.
 

@@ -27,7 +27,8 @@ class Options:
 
     def __post_init__(self) -> None:
         if self.language is not None:
-            object.__setattr__(self, "language", language_code(self.language))
+            code = None if self.language == "auto" else language_code(self.language)
+            object.__setattr__(self, "language", code)
         if self.task not in TASKS:
             raise UsageError(f"unknown task {self.task!r}; choose from {', '.join(TASKS)}")
         _check_size("batch size", self.batch_size, MAX_BATCH_SIZE)

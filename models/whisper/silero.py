@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from runner.backends.host import one_blas_thread
+from runner.backends.host import blas_threads
 from runner.errors import ModelError
 from runner.models.whisper.tape import Floats
 
@@ -58,7 +58,7 @@ class Silero:
         self._before = before[-1]
         return self.score(np.hstack([before[:-1], chunks, chunks[:, -2 : -2 - _PADDING : -1]]))
 
-    @one_blas_thread()
+    @blas_threads(1)
     def score(self, padded: Floats) -> Floats:
         """The same for chunks that have their padding."""
         weights = self._weights

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-SAMPLE_RATE = 16_000
 MIN_RATE, MAX_RATE = 1_000, 768_000
 MAX_CHANNELS = 64
 BLOCK_SAMPLES = 1 << 17  # read at a time, over all channels

@@ -4,6 +4,7 @@ Read here because the libraries wait to fill a buffer, which delays a live pipe,
 sizes that a writer who cannot seek leaves in the header, which ends a long stream early.
 """
 
+import re
 import struct
 from collections.abc import Generator
 from typing import NamedTuple
@@ -34,6 +35,8 @@ _TYPES = {
 }
 # A header with more than this before its samples is left to the libraries.
 _MAX_CHUNKS, _MAX_HEADER_BYTES = 256, 1 << 20
+_MAX_TRAILER_BYTES = 4096  # of tags between one WAV's samples and the next one's header
+_NEXT_WAV = re.compile(rb"RIFF....WAVE", re.DOTALL)
 
 
 class Layout(NamedTuple):
@@ -105,7 +108,7 @@ def decode(stream: Stream, layout: Layout, warn: Warn) -> Decoded:
             layout = layout._replace(size=None)
         size = there if layout.size is None else min(layout.size, there)
     duration = None if size is None else size // (layout.width * layout.channels) / layout.rate
-    return Decoded(duration, _blocks(stream, layout, warn))
+    return Decoded(duration, _joined(stream, layout, warn))
 
 
 def _blocks(stream: Stream, layout: Layout, warn: Warn) -> Generator[Block, None, None]:
@@ -124,3 +127,15 @@ def _blocks(stream: Stream, layout: Layout, warn: Warn) -> Generator[Block, None
         yield Block(layout.rate, samples.reshape(-1, layout.channels))
     if left and layout.size is not None:
         warn(CUT_SHORT)
+
+
+def _joined(stream: Stream, first: Layout, warn: Warn) -> Generator[Block, None, None]:
+    """Goes on through any WAVs that follow, as `cat` leaves them."""
+    layout: Layout | None = first
+    while layout:
+        yield from _blocks(stream, layout, warn)
+        if layout.size is None:
+            return
+        if found := _NEXT_WAV.search(stream.peek(_MAX_TRAILER_BYTES)):
+            stream.read(found.start())
+        layout = wav_layout(stream) if found else None

@@ -19,7 +19,6 @@ from runner.audio.decoded import (
     MAX_CHANNELS,
     MAX_RATE,
     MIN_RATE,
-    SAMPLE_RATE,
     Block,
     Decoded,
     Samples,
@@ -28,6 +27,7 @@ from runner.audio.decoded import (
 )
 from runner.audio.stream import Stream
 from runner.errors import InputError, RunnerWarning, UsageError
+from runner.models.whisper.tape import SAMPLE_RATE
 
 Source = str | os.PathLike[str] | BinaryIO | NDArray[Any]
 
@@ -36,6 +36,8 @@ _NEEDS_SEEKING = re.compile(rb"....(ftyp|moov|mdat|wide|free)|caff|FORM|wvpk", r
 # libsndfile opens these, but drops audio unannounced: the end of a variable-rate MP3 with no
 # length header, and every link of a chained Ogg but the first.
 _MP3_OR_OGG = re.compile(rb"ID3|\xff[\xe0-\xff]|OggS")
+_HAS_HEADER = re.compile(rb"RIFF|fLaC|OggS|ID3[\2-\4]|FORM|caff|\x1aE\xdf\xa3|....ftyp", re.DOTALL)
+_TOO_LOUD = 100.0  # times full scale: such floats hold an integer type's range
 _LOUDEST = 32768.0  # times full scale; keeps every later square and sum finite
 
 
@@ -112,8 +114,8 @@ class Audio:
             stream.seek(0)
         layout = pcm.wav_layout(stream)
         if raw_rate is not None:
-            if layout:
-                raise Undecodable("it is a WAV with its own header; leave out --raw-rate")
+            if layout or _HAS_HEADER.match(stream.peek(8)):
+                raise Undecodable("it has its own header; leave out --raw-rate")
             layout = pcm.Layout(raw_rate)
         if layout:
             return pcm.decode(stream, layout, self._warn)
@@ -129,7 +131,10 @@ class Audio:
         return ffmpeg.decode(stream, self._warn)
 
     def _mend(self, frames: Samples) -> Samples:
-        if not frames.size or (frames.min() >= -_LOUDEST and frames.max() <= _LOUDEST):
+        peak = np.maximum(-frames.min(), frames.max()) if frames.size else 0
+        if peak <= _LOUDEST:
+            if peak > _TOO_LOUD:
+                self._warn("is far above full scale, which garbles it; floats should be -1 to 1")
             return frames
         self._warn("holds samples that are not finite or far out of range; using silence for them")
         return np.where(np.abs(frames) <= _LOUDEST, frames, np.float32(0))

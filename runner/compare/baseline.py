@@ -103,7 +103,10 @@ def read_baseline(path: str) -> Baseline:
 
 
 def _parse(document: dict[str, Any]) -> Baseline:
-    setup = {key: _a(str, value) for key, value in _a(dict, document["setup"]).items()}
+    setup = {
+        key: _a(int, value) if key == "threads" else _a(str, value)
+        for key, value in _a(dict, document["setup"]).items()
+    }
     if not {"backend", "precision", "device"} <= setup.keys():
         raise ValueError("it does not say what made it")
     vocabulary = _a(int, document["vocabulary"])

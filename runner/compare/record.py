@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class Split:
 
 @dataclass(eq=False)
 class Record:
-    setup: dict[str, str]  # see `setup_of`
+    setup: dict[str, Any]  # see `setup_of`
     vocabulary: int = 0
     passages: list[Passage] = field(default_factory=list)
     modules: dict[Site, Sketch] = field(default_factory=dict)  # empty if the run was cut short

@@ -1,12 +1,14 @@
 """A run over many jobs, in which one that fails does not stop the rest."""
 
+import os
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Protocol
 
-from runner.errors import OutputError, UsageError
-from runner.jobs.journal import forget
+from runner.errors import OutputError, RunnerWarning, UsageError
+from runner.jobs.journal import forget, journal_path
 from runner.jobs.outputs import Output, Settings
 from runner.jobs.plan import Job
 from runner.jobs.worker import Step, Window, Worker
@@ -44,6 +46,11 @@ class Batch:
         self._outputs = [job.output for job in self.waiting if job.output]
         self._open: set[Output] = set()
         self._loaded = False
+        unrecorded = [path for path in self._outputs if settings.resume and _unrecorded(path)]
+        if unrecorded:
+            others = f" and {len(unrecorded) - 1} more" if len(unrecorded) > 1 else ""
+            text = f"{unrecorded[0]}{others} will be made again, having no journal to resume from"
+            warnings.warn(text, RunnerWarning, stacklevel=1)
 
     def __enter__(self) -> "Batch":
         return self
@@ -105,6 +112,10 @@ class Batch:
             raise error  # every other job would meet it too
         self.failures += 1
         self._observer.failed(job, error)
+
+
+def _unrecorded(output: str) -> bool:
+    return os.path.isfile(output) and not os.path.isfile(journal_path(output))  # noqa: PTH113
 
 
 def run_here(batch: Batch) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from runner.errors import InputError, OutputError
 from runner.files import atomic_write
@@ -49,6 +49,17 @@ def forget(output: str) -> None:
         journal_path(output).parent.rmdir()
 
 
+def _open(path: Path, tries: int = 10) -> BinaryIO:
+    """Another run into the same folder may remove the journals' folder at any moment."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path.open("a+b", buffering=0)
+    except (FileNotFoundError, FileExistsError):
+        if tries == 1:
+            raise
+        return _open(path, tries - 1)
+
+
 class Journal:
     """One output's journal, locked while open. It is not changed until a window is added.
 
@@ -62,8 +73,7 @@ class Journal:
         self._sound = 0  # bytes that count; what follows is torn or stale
         self.last: Window | None = None
         self.done = False
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = self._path.open("a+b", buffering=0)
+        self._file = _open(self._path)
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:  # a file system that has no locks goes without

@@ -54,6 +54,7 @@ class Output:
         self._writer = FORMATS[settings.format](settings.limits, label)
         self._journal: Journal | None = None
         self._file: BinaryIO | None = None
+        self._holds_old_text = False  # which stays until there is new
         stamp = _stamp(job.source)
         with self._explained(), ExitStack() as stack:
             if job.output is None:
@@ -68,8 +69,9 @@ class Output:
                 forget(job.output)
                 # Ctrl-C is how a live transcript ends, so it cannot wait to be whole.
                 self._file = stack.enter_context(
-                    target.open("wb") if live else atomic_write(target)
+                    target.open("ab") if live else atomic_write(target)
                 )
+                self._holds_old_text = bool(live)
             else:
                 journal = Journal(job.output, settings.basis() | {"input": stamp})
                 self._journal = stack.enter_context(closing(journal))
@@ -91,7 +93,7 @@ class Output:
         with self._explained():
             if self._journal:
                 self._journal.add(window)
-            else:
+            elif window.segments:
                 self._write("".join(map(self._writer.add, window.segments)))
 
     def finish(self, summary: Summary) -> None:
@@ -111,6 +113,9 @@ class Output:
 
     def _write(self, text: str) -> None:
         if self._file:
+            if self._holds_old_text:
+                self._file.truncate(0)
+                self._holds_old_text = False
             self._file.write(text.encode(errors="backslashreplace"))
             self._file.flush()
         elif text:

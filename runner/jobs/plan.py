@@ -95,7 +95,7 @@ def plan(
         if _identity(first.source) != _identity(source):
             raise UsageError(
                 f"{first.source} and {source} would both be written to {target}\n"
-                "Rename one, run them apart, or give a folder above them, whose layout is kept."
+                "Rename one, or give a folder above them, whose layout is kept."
             )
     return list(jobs.values())
 
@@ -105,7 +105,7 @@ def _check_single_output(output: str, recordings: int) -> None:
         raise UsageError(f"--output takes one recording, not {recordings}; use --output-dir")
     if not output or output.endswith(os.sep) or stat.S_ISDIR(_mode(output)):
         raise UsageError(f"--output takes a file, and {output!r} is a folder; use --output-dir")
-    if Path(output).suffix.lower() in _MEDIA_SUFFIXES and _mode(output):
+    if _mode(output) and _is_recording(Path(output), raw=False):
         raise UsageError(f"the output {output} would overwrite a recording")
 
 

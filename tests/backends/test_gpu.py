@@ -35,14 +35,6 @@ def open_gpu(request):
     return Emulated if request.param == "emulated" else lambda p: open_backend(request.param, p)
 
 
-@pytest.fixture(autouse=True)
-def _own_cache_limit():
-    """Opening a GPU backend raises the limit for the whole process."""
-    mx.set_cache_limit(before := mx.set_cache_limit(0))
-    yield
-    mx.set_cache_limit(before)
-
-
 def reference(precision):
     return open_backend("cpu", precision if precision.startswith("int") else "float32")
 

@@ -174,3 +174,18 @@ def run_regression(folder):
     environment = os.environ | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
     script = ROOT / "scripts" / "regression.sh"
     return subprocess.run([script], env=environment, capture_output=True, text=True, check=False)
+
+
+def test_a_baseline_never_replaces_the_recording(cli, tmp_path):
+    recording = tmp_path / "a.wav"
+    recording.write_bytes(HELLO.read_bytes())
+    assert cli("compare", "whisper", recording, "--backends", "cpu", "--save", recording).code == 2
+    assert recording.read_bytes() == HELLO.read_bytes()
+
+
+def test_a_quantised_backend_is_held_to_the_same_weights(compare, monkeypatch):
+    fastest = [status.name for status in runner.list_backends() if status.available][-1]
+    if fastest == "cpu":
+        pytest.skip("this machine has no other backend")
+    result = compare("-p", "a", "--backend", fastest, "--precision", "int4", "--format", "json")
+    assert json.loads(result.out)["reference"]["precision"] == "int4"

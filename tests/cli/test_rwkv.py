@@ -209,3 +209,33 @@ def test_in_a_conversation_ctrl_c_stops_the_reply_and_not_the_program(endless, t
     text = model.decode(model.load_state(state)._history)
     assert text.startswith("User: Hi\n\nAssistant:abab")
     assert "\n\nUser: two\nlines\n\nAssistant:abab" in text
+
+
+def test_a_state_never_replaces_what_the_command_reads(cli, tmp_path):
+    model, document = write_model(tmp_path / "model.safetensors"), tmp_path / "document.txt"
+    document.write_text("a document")
+    before = [file.read_bytes() for file in sorted(tmp_path.iterdir())]
+    for name, target in ((model, model), (tmp_path, model), (model, document)):
+        result = cli("rwkv", "-m", name, "--prompt-file", document, "--save-state", target)
+        assert (result.code, "would overwrite" in result.err) == (2, True)
+    assert [file.read_bytes() for file in sorted(tmp_path.iterdir())] == before
+
+
+def test_the_state_is_saved_though_the_reader_has_gone(path, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [RUNNER, "rwkv", "-m", path, "-p", "ab", "-n", "9", "--save-state", tmp_path / "s"]
+    assert subprocess.run(command, stdout=writer, check=False).returncode == 0
+    os.close(writer)
+    assert runner.load_rwkv(path).load_state(tmp_path / "s").position == 11
+
+
+def test_a_number_that_json_cannot_write_back_fails_its_line_alone(cli, path):
+    lines = b'{"prompt": "a", "id": 1e999}\n{"prompt": "b", "id": 1.5}\n'
+    result = cli("rwkv", "-m", path, "-n", 1, "--batch", "-", "-f", "jsonl", stdin=lines)
+    assert (result.code, json.loads(result.out)["id"], "line 1" in result.err) == (1, 1.5, True)
+
+
+@pytest.mark.parametrize("option", ["--batch", "--prompt-file", "--load-state", "--model"])
+def test_an_empty_path_is_bad_usage(cli, path, option):
+    assert cli("rwkv", "-m", path, option, "").code == 2

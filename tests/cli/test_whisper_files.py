@@ -120,7 +120,7 @@ def test_no_output_overwrites_a_recording(cli):
     original = Path(record("audio.txt", 1)).read_bytes()
     Path("soft.txt").symlink_to("audio.txt")
     Path("hard.txt").hardlink_to("audio.txt")
-    targets = "./audio.txt", "soft.txt", "hard.txt", record("other.wav", 1)
+    targets = "./audio.txt", "soft.txt", "hard.txt", record("other.wav", 1), record("talk.ts", 1)
     for arguments in (["--output-dir", "."], *(["--output", target] for target in targets)):
         code, _, err = cli("whisper", "audio.txt", *arguments)
         assert (code, "would overwrite" in err) == (2, True)
@@ -253,9 +253,42 @@ def test_a_live_transcript_in_a_file_survives_ctrl_c():
     process.stdin.write(pcm(levels(1, 2, 3)))
     process.stdin.flush()
     assert process.stderr.readline() == b"stalled\n"
-    process.send_signal(signal.SIGINT)
+    while process.poll() is None:  # the first only ends the input
+        process.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(2)
     assert (process.communicate()[1].strip(), process.returncode) == (b"", 130)
     assert written(".") == {"a.txt": said(1, 2)}
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_ending_a_live_run_keeps_the_unfinished_phrase(number, code):
+    with start_scripted("--live", "--raw-rate", "16000") as process:
+        process.stdin.write(pcm(levels(1, 2)[:16100]))  # one write: what follows 1 arrives with it
+        process.stdin.flush()
+        assert process.stdout.readline().decode() == said(1)
+        process.send_signal(number)
+        assert (process.stdout.read().decode(), process.wait()) == (said(2), code)
+
+
+def test_a_live_output_is_replaced_only_once_there_is_new_text(cli, scripted, monkeypatch):
+    Path("a.txt").write_text("old, and longer than the new")
+    run = "whisper", "--live", "--output", "a.txt"
+    assert cli(*run, stdin=b"").code == 1
+    assert written(".") == {"a.txt": "old, and longer than the new"}
+    assert cli(*run, stdin=wav(levels(1, 2))).code == 0
+    assert written(".") == {"a.txt": said(1, 2)}
+
+
+@pytest.mark.parametrize("closed", ["its reader", "itself"])
+def test_the_work_goes_on_when_stderr_is_closed(closed):
+    reader, writer = os.pipe()
+    os.close(reader)
+    options = {"stderr": writer} if closed == "its reader" else {"preexec_fn": lambda: os.close(2)}
+    process = start_scripted("missing.wav", record("a.wav", 1), "--output-dir", "out", **options)
+    os.close(writer)
+    assert (process.communicate()[0], process.returncode) == (b"", 1)
+    assert written("out") == {"a.txt": said(1)}
 
 
 def test_memory_is_flat_over_an_hour_of_piped_audio(cli):

@@ -96,6 +96,12 @@ def test_without_resume_all_is_done_again_and_no_journal_stays(cli, scripted, in
     assert {path.name for path in Path("out").iterdir()} == set(WHOLE)
 
 
+def test_outputs_with_no_journal_are_made_again_with_a_warning(cli):
+    cli("whisper", *RUN)
+    code, _, err = cli("whisper", *RUN, "--resume")
+    assert (code, "out/a.txt and 2 more" in err) == (0, True)
+
+
 def test_a_run_that_fails_to_start_keeps_the_journals(cli, scripted, interrupted):
     scripted.faults[3] = KeyboardInterrupt()
     cli("whisper", "in/b.wav", "--output-dir", "out", "--model", "mistyped")

@@ -340,3 +340,20 @@ def test_a_16_khz_wav_imports_no_decoder_or_resampler():
         "print({'av', 'soxr', 'soundfile'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("kind", [io.BytesIO, Trickle])
+def test_wavs_joined_by_cat_are_all_heard(kind):
+    first, second = wav(chirp(1)), wav(chirp(2, 8000), 8000)
+    joined = read(kind(first + b"LIST\4\0\0\0INFO" + second))
+    np.testing.assert_array_equal(joined, np.r_[read(io.BytesIO(first)), read(io.BytesIO(second))])
+
+
+def test_a_raw_rate_is_refused_for_audio_that_has_a_header():
+    with pytest.raises(runner.InputError, match="own header"):
+        read(io.BytesIO(sound_file(chirp(), 16000, "FLAC")), raw_rate=16000)
+
+
+def test_floats_on_an_integer_scale_are_warned_of():
+    with pytest.warns(runner.RunnerWarning, match="above full scale"):
+        read(chirp() * 32767)

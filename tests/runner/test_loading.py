@@ -20,5 +20,7 @@ def test_a_model_is_refused_only_if_it_would_not_fit(
     monkeypatch.setattr(type(backend), "memory", lambda _: int(size * 1.1))
     prepare(lambda: open_rwkv(path), backend_name, precision, None)
     monkeypatch.setattr(type(backend), "memory", lambda _: int(size * 0.9))
-    with pytest.raises(runner.ModelError, match=f"needs about .* GB on {backend_name}, which has"):
+    with pytest.raises(
+        runner.BackendError, match=f"needs about .* GB on {backend_name}, which has"
+    ):
         prepare(lambda: open_rwkv(path), backend_name, precision, None)

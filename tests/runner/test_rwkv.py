@@ -228,3 +228,15 @@ def test_a_bad_option_is_refused_at_once_by_name(options):
 def test_a_bad_token_id_is_refused(ids):
     with pytest.raises(runner.UsageError, match="token id"):
         shared_model("cpu").generate(ids)
+
+
+def test_an_argument_of_the_wrong_kind_is_a_usage_error():
+    model = shared_model("cpu")
+    for mistake in (
+        lambda: model.generate("a", state="a.state"),
+        lambda: list(model.batch(["a", "b"])),
+        lambda: model.chat({"role": "user", "content": "a"}),
+        lambda: model.chat(["a"]),
+    ):
+        with pytest.raises(runner.UsageError):
+            mistake()

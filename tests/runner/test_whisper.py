@@ -204,6 +204,11 @@ def test_quiet_speech_survives_between_loud_speech(tiny, speech_fixtures):
     assert f"country {HELLO_WORDS} and so" in spoken(tiny.transcribe(audio, language="en"))
 
 
+def test_the_sample_is_heard_far_below_itself(tiny):
+    audio = np.r_[read(), silence(0.5), read() / 100, silence(0.5), read()]
+    assert spoken(tiny.transcribe(audio, language="en")) == " ".join([HELLO_WORDS] * 3)
+
+
 def test_speech_after_the_token_limit_is_not_lost(whisper_tiny, speech_fixtures):
     checkpoint = shortened(open_whisper(whisper_tiny), tokens=16)
     whisper = runner.Whisper(checkpoint, open_backend())
@@ -277,6 +282,7 @@ def test_mlx_memory_levels_off_over_200_clips(tiny):
         ({"batch_size": 0}, "batch size must be from 1 to 64"),
         ({"beam_size": 17}, "beam size must be from 1 to 16"),
         ({"seed": -1}, "seed"),
+        ({"raw_rate": 5}, "raw rate"),
         ({"vad": False, "batch_size": 4}, "no batches"),
         ({"vad": False, "live": True}, "needs voice detection"),
         ({"live": True, "batch_size": 2}, "a phrase at a time"),
@@ -313,3 +319,9 @@ def test_random_weights_with_128_bins_still_give_well_formed_segments(tmp_path, 
     segments = list(whisper.transcribe(HELLO, vad=vad, word_timestamps=True))
     assert segments
     assert_well_formed(segments, 4.53)
+
+
+def test_a_closed_transcription_gives_nothing(tiny):
+    transcription = tiny.transcribe(HELLO)
+    transcription.close()
+    assert list(transcription) == []

@@ -37,7 +37,7 @@ class Emulated(Gpu):
         return "no GPU"
 
     def memory(self):
-        return 2**32
+        return 2**28  # or it would raise MLX's cache limit for every later test
 
     def compile(self, graph):
         return partial(self.merged, graph)

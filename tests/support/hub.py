@@ -7,6 +7,7 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from socketserver import TCPServer
 from urllib.parse import unquote, urlsplit
 
 _LISTING = re.compile(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?")
@@ -22,6 +23,10 @@ class Hub(ThreadingHTTPServer):
         self.requests = []  # (method, path)
         self.faults = []
         self.closing = threading.Event()
+
+    def server_bind(self):
+        TCPServer.server_bind(self)  # HTTPServer's also looks up a host name, which can stall
+        self.server_port = self.server_address[1]
 
     def publish(self, repo, files, revision="main"):
         """Serve a folder, or {name: bytes or path}. Returns the commit."""

@@ -36,9 +36,10 @@ inline void linear_block(const Linear& linear, ByteRows bytes, Size block, Size 
 // Rounds the inputs of the quantised layers. Neighbours with the same input share the result.
 inline void round_inputs(Pool& pool, const Linear* linears, Size count, Size rows, ByteRows* to) {
   const auto is_new = [&](Size i) {
-    const Matrix& matrix = linears[i].matrix;
-    return is_quantized(matrix.format) && (i == 0 || linears[i].x != linears[i - 1].x ||
-                                           matrix.group != linears[i - 1].matrix.group);
+    const Linear &own = linears[i], &last = linears[max(i - 1, 0)];
+    const bool shares = i > 0 && own.x == last.x && own.matrix.inputs == last.matrix.inputs &&
+                        own.matrix.group == last.matrix.group;
+    return is_quantized(own.matrix.format) && !shares;
   };
   const auto space_for = [&](const Matrix& matrix) {
     return round_up(rows * (matrix.inputs + matrix.inputs / matrix.group * sizeof(GroupScale)),

@@ -31,7 +31,6 @@ def test_sound_backends_pass_in_every_precision(version, backend_name, tmp_path)
     exact, coarse = by_precision["float32"], by_precision["int4"]
     assert (exact.status, exact.tokens) == ("same", 6)  # so the tokens agree
     assert exact.logit_error < 1e-4 < by_precision["int8"].logit_error < coarse.logit_error
-    assert exact.record.setup["tf32"] == "off"
 
 
 def test_the_tokens_and_logits_are_those_of_a_real_run(model):
