@@ -10,7 +10,7 @@ from runner.compare.baseline import Baseline
 from runner.compare.fingerprints import weights_of
 from runner.compare.record import Record
 from runner.compare.recorder import Workload, record
-from runner.compare.verdict import Verdict, default_tolerance, judge
+from runner.compare.verdict import Tolerance, Verdict, default_tolerance, judge
 from runner.errors import BackendError, UsageError
 from runner.isolation import isolated
 from runner.targets import Target
@@ -64,9 +64,8 @@ def compare(
         if reference:
             precisions = (reference.record.setup["precision"], run.setup["precision"])
             usual = default_tolerance(precisions, (reference.weights, weights))
-            result.verdicts.append(
-                judge(run, reference.record, usual if tolerance is None else tolerance)
-            )
+            allowed = usual if tolerance is None else Tolerance(tolerance, tolerance)
+            result.verdicts.append(judge(run, reference.record, allowed))
         elif run.failure:
             failed.append((target, run))
         else:

@@ -36,7 +36,8 @@ def as_text(result: Comparison) -> str:
     for verdict in result.verdicts:
         record = verdict.record
         agreement = {True: "agree", False: "differ", None: ""}[_tokens_agree(verdict)]
-        figures = map(_figure, (verdict.logit_error, verdict.tolerance, verdict.kl_mean))
+        allowed = verdict.tolerance.logits if verdict.tolerance else None
+        figures = map(_figure, (verdict.logit_error, allowed, verdict.kl_mean))
         status = verdict.status if verdict.passed else verdict.status.upper()
         rows.append([record.name, status, agreement, *figures, _speed(record.speed)])
         if "device" in record.setup:
@@ -114,7 +115,7 @@ def _fields(verdict: Verdict) -> dict[str, Any]:
         "status": verdict.status,
         "passed": verdict.passed,
         "failure": record.failure,
-        "tolerance": verdict.tolerance,
+        "tolerance": verdict.tolerance._asdict() if verdict.tolerance else None,
         "tokens_agree": _tokens_agree(verdict),
         "first_difference": asdict(split) if split else None,
         "logit_error": _finite(verdict.logit_error),
@@ -143,8 +144,8 @@ def _explain(verdict: Verdict) -> Iterator[str]:
             yield f"It failed at {place}"
     elif verdict.compiled_only:
         yield "The logits leave tolerance only when whole graphs are compiled, as in real runs"
-    elif verdict.exceeds(verdict.logit_error):
-        yield "The logits leave tolerance, though no module does: small errors add up"
+    elif verdict.logits_differ:
+        yield "The logits differ, though no module leaves tolerance; a smaller one may show where"
     if split := verdict.split:
         yield from _explain_split(split, verdict)
     if verdict.modules and not verdict.passed:
@@ -164,7 +165,7 @@ def _explain_split(split: Split, verdict: Verdict) -> Iterator[str]:
         margin = f"One of them is not among the reference's {TOP} likeliest"
     else:
         margin = f"The reference's margin there is {split.margin:.3g}"
-    if verdict.exceeds(verdict.logit_error):
+    if verdict.logits_differ:
         yield margin
     elif split.near_tie:
         yield f"{margin}: a near-tie, tipped by an error within tolerance"

@@ -1,6 +1,7 @@
 """Holding a backend's record to the reference's."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,23 +10,31 @@ from runner.compare.fingerprints import Weights
 from runner.compare.record import Record, Split
 from runner.compare.trace import Site
 
-# The relative error allowed in any module's output and in any step's logits. docs/regression.md
-# has the measurements behind them, and scripts/measure_tolerances.py takes them again.
+
+class Tolerance(NamedTuple):
+    """Relative errors. Whisper's late encoder blocks magnify rounding that the logits never see."""
+
+    logits: float  # at any step
+    modules: float  # in any one's output
+
+
+# docs/regression.md has the measurements behind these; scripts/measure_tolerances.py takes them.
 TOLERANCES = {
-    "float32": 1e-4,
-    "float16": 0.03,
-    "bfloat16": 0.2,
-    "int8": 0.3,
-    "int4": 1.5,
+    "float32": Tolerance(1e-4, 2e-4),
+    "float16": Tolerance(0.03, 0.06),
+    "bfloat16": Tolerance(0.2, 0.5),
+    "int8": Tolerance(0.3, 0.8),
+    "int4": Tolerance(1.5, 1.8),
 }
-SAME_QUANTISED = 0.3  # both runs have the very same int8 or int4 weights
+# Nats. int4's tolerance has room for logits that know nothing, but this has not.
+MAX_MEAN_KL = 1.0
 
 
-def default_tolerance(precisions: tuple[str, str], weights: tuple[Weights, Weights]) -> float:
+def default_tolerance(precisions: tuple[str, str], weights: tuple[Weights, Weights]) -> Tolerance:
     """That of the coarsest rounding that sets two runs apart, a conversion's included."""
     same = weights[0].digest == weights[1].digest
-    if same and precisions in (("int8", "int8"), ("int4", "int4")):
-        return SAME_QUANTISED
+    if same and precisions == ("int4", "int4"):
+        return TOLERANCES["int8"]  # the levels are the same; only inputs are rounded, to 8 bits
     converted = not same and weights[0].stored != weights[1].stored
     roundings = [*precisions, *(each.stored for each in weights if converted)]
     return max(TOLERANCES.get(name, TOLERANCES["float32"]) for name in roundings)
@@ -34,7 +43,7 @@ def default_tolerance(precisions: tuple[str, str], weights: tuple[Weights, Weigh
 @dataclass(frozen=True, eq=False)
 class Verdict:
     record: Record
-    tolerance: float | None = None  # None if there was no reference to hold it to
+    tolerance: Tolerance | None = None  # None if there was no reference to hold it to
     # The rest is missing if the run was cut short.
     tokens: int | None = None  # the reference's, all of which were fed to it
     logit_error: float | None = None  # at the worst step
@@ -42,8 +51,14 @@ class Verdict:
     kl_max: float | None = None
     modules: dict[Site, float] = field(default_factory=dict)  # errors, in the order of running
 
-    def exceeds(self, error: float | None) -> bool:
-        return error is not None and self.tolerance is not None and error > self.tolerance
+    def exceeds(self, module_error: float) -> bool:
+        return self.tolerance is not None and module_error > self.tolerance.modules
+
+    @property
+    def logits_differ(self) -> bool:
+        if self.tolerance is None or self.logit_error is None:
+            return False
+        return self.logit_error > self.tolerance.logits or (self.kl_mean or 0) > MAX_MEAN_KL
 
     @property
     def culprit(self) -> Site | None:
@@ -59,14 +74,16 @@ class Verdict:
     @property
     def compiled_only(self) -> bool:
         """Whether the logits are wrong as users run them, yet right an operation at a time."""
-        return self.exceeds(self.logit_error) and not self.exceeds(self.record.traced_error)
+        if self.tolerance is None or self.logit_error is None:
+            return False
+        return self.record.traced_error <= self.tolerance.logits < self.logit_error
 
     @property
     def status(self) -> str:
         if self.record.failure:
             return "failed"
         split = self.split
-        if self.culprit or self.exceeds(self.logit_error) or (split and not split.near_tie):
+        if self.culprit or self.logits_differ or (split and not split.near_tie):
             return "different"
         return "near-tie" if split else "same"
 
@@ -75,7 +92,7 @@ class Verdict:
         return self.status in ("same", "near-tie")
 
 
-def judge(record: Record, reference: Record, tolerance: float) -> Verdict:
+def judge(record: Record, reference: Record, tolerance: Tolerance) -> Verdict:
     if record.failure and not record.modules:
         return Verdict(record, tolerance)
     own, expected = (

@@ -4,7 +4,7 @@ import pytest
 from runner.compare import logits
 from runner.compare.fingerprints import Weights
 from runner.compare.sketch import Sketcher
-from runner.compare.verdict import SAME_QUANTISED, TOLERANCES, default_tolerance
+from runner.compare.verdict import TOLERANCES, default_tolerance
 
 
 def normal(*shape, seed=0):
@@ -78,7 +78,7 @@ def test_a_vocabulary_smaller_than_the_summary_is_measured_exactly():
         (("float32", "float32"), None, TOLERANCES["float32"]),
         (("bfloat16", "float16"), None, TOLERANCES["bfloat16"]),
         (("int8", "int4"), None, TOLERANCES["int4"]),
-        (("int4", "int4"), None, SAME_QUANTISED),
+        (("int4", "int4"), None, TOLERANCES["int8"]),
         (("float32", "float32"), "float16", TOLERANCES["float16"]),  # a conversion
         (("float32", "float32"), "float32", TOLERANCES["float32"]),  # just other weights
     ],

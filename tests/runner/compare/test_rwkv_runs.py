@@ -74,6 +74,14 @@ def test_a_fault_in_quantised_kernels_is_placed_against_the_same_weights(
     assert verdict_on(writing(model), "cpu:int4,faulty:int4").culprit.module == "blocks.1.att.key"
 
 
+def test_even_int4s_tolerance_fails_a_backend_that_knows_nothing(monkeypatch):
+    def pack_quantized(self, weight):
+        return Cpu.pack_dense(self, np.zeros(weight.shape))
+
+    plant(monkeypatch, pack_quantized=pack_quantized)
+    assert verdict_on(writing("demo"), "cpu,faulty:int4").status == "different"
+
+
 def test_an_ignored_stride_is_placed(model, weights, monkeypatch):
     def as_it_lies(self, weight):  # the low-rank matrices come as transposed views
         return Cpu.pack_dense(self, weight.ravel("K").reshape(weight.shape))
