@@ -1,6 +1,7 @@
 """The process: the calling thread loads and runs the models, and a second one speaks HTTP."""
 
 import ipaddress
+import logging
 import socket
 import threading
 import warnings
@@ -60,8 +61,11 @@ class Server:
             timeout_graceful_shutdown=_GRACE_S,
         )
         self._http = uvicorn.Server(config)
-        # Each batch size has buffers of its own sizes, and MLX would keep every one it frees.
-        self._cache_limit = loaded[0]._network.backend.memory() // 32
+        # Each batch size has buffers of its own sizes, so a server fills whatever cache it has.
+        backend = loaded[0]._network.backend
+        self._cache_limit = min(backend.kept_memory(), backend.memory() // 32)
+        # asyncio warns of each write to a client that has just hung up.
+        logging.getLogger("asyncio").setLevel(logging.ERROR)
 
     def run(self, listener: socket.socket) -> None:
         """Serve until `worker.stop` or an interrupt."""
