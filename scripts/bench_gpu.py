@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -127,7 +128,7 @@ def bench_rwkv_package(tensors, folder):
     report("rwkv package decode", f"{TOKENS // 2 / median(decode, 3)[0]:.0f} tokens/s")
 
 
-def bench_whisper(backend, folder):
+def our_whisper(backend, folder):
     small = random_whisper(layers=1, mel_bins=80, vocabulary=1864)
     sizes = {128: 1280, 512: 5120, 80: 128, 1864: 51866}
     large = enlarge(small, sizes, {"encoder.blocks.": 32, "decoder.blocks.": 4})
@@ -151,16 +152,10 @@ def bench_whisper(backend, folder):
         found = sample(search, stream, 0, [[0]] * len(mel))
         assert all(len(hypothesis.tokens) == TOKENS for hypothesis in found)
 
-    for windows in (1, 16):
-        mel = RANDOM.uniform(-1, 1, (windows, 3000, 128)).astype(np.float32)
-        whole, first = median(lambda mel=mel: transcribe(mel))
-        encoder, _ = median(lambda mel=mel: mx.eval(network.encoder(mel)))
-        figure = f"{whole * 1e3:.0f} ms (encoder {encoder * 1e3:.1f})"
-        report(f"Whisper turbo, {windows} x {TOKENS} tokens", figure)
-        report(f"Whisper first-run compile time, {windows} windows", f"{first:.1f} s")
+    return transcribe
 
 
-def bench_transformers():
+def transformers_whisper():
     """A bare greedy loop, which is quicker than `generate`: no logit rules, and no host read."""
     import torch
     from transformers import WhisperConfig, WhisperForConditionalGeneration
@@ -179,20 +174,28 @@ def bench_transformers():
         model = WhisperForConditionalGeneration(config).half().eval()
 
     @torch.inference_mode()
-    def transcribe(mel, tokens):
-        heard = model.model.encoder(mel.cuda().half())
+    def transcribe(mel):
+        heard = model.model.encoder(torch.from_numpy(mel).cuda().half().mT)
         ids, cache = torch.ones((len(mel), 3), dtype=torch.long, device="cuda"), None
-        for _ in range(tokens):
+        for _ in range(TOKENS):
             step = model(encoder_outputs=heard, decoder_input_ids=ids, past_key_values=cache)
             ids, cache = step.logits[:, -1:].argmax(-1), step.past_key_values
         torch.cuda.synchronize()
 
+    return transcribe
+
+
+def bench_whisper(contenders):
+    """In turns: one window's time is mostly the host's, whose speed drifts."""
     for windows in (1, 16):
-        mel = torch.rand(windows, 128, 3000) * 2 - 1
-        whole, _ = median(lambda mel=mel: transcribe(mel, TOKENS))
-        encoder, _ = median(lambda mel=mel: transcribe(mel, 0))
-        figure = f"{whole * 1e3:.0f} ms (encoder {encoder * 1e3:.1f})"
-        report(f"transformers fp16 SDPA, {windows} x {TOKENS} tokens", figure)
+        mel = RANDOM.uniform(-1, 1, (windows, 3000, 128)).astype(np.float32)
+        works = {name: partial(transcribe, mel) for name, transcribe in contenders.items()}
+        rounds = [{name: timed(work) for name, work in works.items()} for _ in range(10)]
+        for name in works:
+            first, *times = (1e3 * each[name] for each in rounds)
+            usual = statistics.median(times)
+            figure = f"{usual:.0f} ms ({min(times):.0f} to {max(times):.0f}), first {first:.0f}"
+            report(f"Whisper turbo, {windows} x {TOKENS} tokens, {name}", figure)
 
 
 def main():
@@ -209,9 +212,8 @@ def main():
         if tensors:
             bench_rwkv(backend, tensors)
         if options.only != "rwkv":
-            bench_whisper(backend, folder)
-            if not options.alone:
-                bench_transformers()
+            peers = {} if options.alone else {"transformers": transformers_whisper()}
+            bench_whisper({"runner": our_whisper(backend, folder)} | peers)
         if tensors and not options.alone:
             bench_rwkv_package(tensors, folder)
 

@@ -25,7 +25,7 @@ def examples(page):
     return [(language, code) for excused, language, code in found if not excused]
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, whisper_tiny):
     if whisper_tiny != "tiny":
         pytest.skip("the examples name Whisper tiny, and this run has a stand-in for it")
