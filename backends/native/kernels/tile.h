@@ -40,12 +40,17 @@ class Lookahead {
       : at_(reinterpret_cast<uintptr_t>(block)) {
     if (pass.count == 0 || turns == 0) return;
     step_ = divide_up(block_bytes, turns * pass.count);
+#if defined(__x86_64__)
+    // On Zen, weights that pass the caches by leave the state in them, which gains a twentieth.
+    fleeting_ = pass.count == 1 && __builtin_cpu_is("amd");
+#endif
     at_ += pass.count == 1 ? kDistance : block_bytes + pass.index * turns * step_;
   }
 
   INLINE void turn() {
     UNROLL for (Size line = 0; line < Bytes; line += kLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(at_ + line), 0, 2);
+      const auto* address = reinterpret_cast<const void*>(at_ + line);
+      fleeting_ ? __builtin_prefetch(address, 0, 0) : __builtin_prefetch(address, 0, 2);
     }
     at_ += step_;
   }
@@ -53,6 +58,7 @@ class Lookahead {
  private:
   static constexpr Size kDistance = 4096;
   Size step_ = 0;
+  bool fleeting_ = false;
   uintptr_t at_;  // may pass the matrix's end, which a prefetch does not mind
 };
 
