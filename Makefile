@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PIP_FLAGS ?= --quiet
 PIP := $(BIN)/pip $(PIP_FLAGS)
+PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 SOURCES := $(shell find backends cli models runner weights -type f ! -name '*.pyc' ! -name '*.so')
 # Building inside the environment keeps the compiled kernels from one install to the next.
 INSTALL := $(PIP) install --no-build-isolation -C build-dir=$(VENV)/build
@@ -34,10 +35,10 @@ cuda: install
 	$(BIN)/runner backends
 
 test: $(VENV)/.dev install
-	$(BIN)/pytest -q -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: $(VENV)/.dev install
-	$(BIN)/pytest -q
+	$(PYTEST)
 
 # mypy runs from another folder, so that it sees the installed package and not `runner/` alone.
 lint: $(VENV)/.dev install
