@@ -30,8 +30,10 @@ sample: install
 install: $(VENV)/.installed
 
 cuda: install
-	touch $(VENV)/.cuda
-	$(KEEP_CUDA)
+	@$(BIN)/python -c 'import ctypes; ctypes.CDLL("libcuda.so.1")' 2>/dev/null || \
+		{ echo "There is no NVIDIA driver here, and MLX's CUDA engine cannot load without one."; exit 1; }
+	@touch $(VENV)/.cuda
+	@$(KEEP_CUDA)
 	$(BIN)/runner backends
 
 test: $(VENV)/.dev install
