@@ -1,6 +1,7 @@
 """`runner rwkv`."""
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -145,12 +146,10 @@ def command(context: click.Context, /, output_format: str, quiet: bool, **values
         rwkv_chat.converse(model, output, values, save)
     else:
         generation = (model.chat if chat else model.generate)(text or "", **values)
-        try:
+        with suppress(terminal.ClosedPipe):
             output.stream(generation)
-        except terminal.ClosedPipe:
-            if save is not None:
-                generation.read()  # the state is still wanted
         if save is not None:
+            generation.read()  # whatever a closed pipe left unwritten
             generation.state.save(save)
 
 

@@ -110,7 +110,7 @@ class Rwkv:
         if isinstance(self._tokenizer, NeoxTokenizer) and "raven" not in self.model.lower():
             text = "Pile models were not trained to chat; using Raven's template"
             warnings.warn(text, RunnerWarning, stacklevel=2)
-        if not isinstance(messages, str | Sequence):
+        if not isinstance(messages, Sequence):
             raise UsageError("messages must be a text, or a list of messages")
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         if system:

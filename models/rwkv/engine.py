@@ -14,7 +14,7 @@ import mlx.core as mx
 import numpy as np
 
 from runner.errors import BackendError
-from runner.models.picking import pick_rows
+from runner.models.picking import runs
 from runner.models.rwkv.network import RwkvNetwork, State
 from runner.models.rwkv.row import Row
 from runner.models.rwkv.sampling import Sampler
@@ -169,9 +169,10 @@ class Engine:
         states: list[State] = []
         if staying and (last := self._latest):
             last.sampler.release(staying)
-            rows += [last.rows[index] for index in staying]
-            states.append([pick_rows(mx, part, staying) for part in last.state])
-            ids.append(pick_rows(xp, last.ids, staying).astype(xp.int32))
+            for run in runs(staying):  # slices, so that the state is copied once, below
+                rows += last.rows[run]
+                states.append([part[run] for part in last.state])
+                ids.append(last.ids[run].astype(xp.int32))
         for reader in joining:
             rows.append(reader.row)
             states.append(reader.state)

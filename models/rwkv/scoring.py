@@ -11,6 +11,7 @@ from runner.errors import BackendError, UsageError
 from runner.models.rwkv.engine import NOT_FINITE, starting_state
 from runner.models.rwkv.network import RwkvNetwork
 from runner.models.rwkv.state import RwkvState
+from runner.models.softmax import log_softmax_at
 
 MAX_PIECE = 512  # every token's logits are held: 128 MiB for the World vocabulary
 
@@ -43,9 +44,7 @@ def score(network: RwkvNetwork, prompt: Sequence[int], start: RwkvState | None) 
             output = network.logits(features, last_only=False)
             mx.eval(output, state)
             logits = backend.for_sampling(output)[0]
-            shifted = logits - logits.max(axis=-1, keepdims=True)
-            wanted = xp.take_along_axis(shifted, xp.array(window[1:, None]), axis=-1)[:, 0]
-            total += sum((wanted - xp.log(xp.exp(shifted).sum(axis=-1))).tolist())
+            total += sum(log_softmax_at(xp, logits, xp.array(window[1:, None]))[:, 0].tolist())
         if not math.isfinite(total):
             raise BackendError(NOT_FINITE)
     return Score(len(ids) - 1, total)

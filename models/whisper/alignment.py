@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.backends.host import blas_threads
+from runner.models.softmax import log_softmax_at
 from runner.models.whisper.hearing import Hearing
 from runner.models.whisper.network import Decoder
-from runner.models.whisper.search import log_softmax_at, require_finite
+from runner.models.whisper.search import require_finite
 from runner.models.whisper.tape import Floats
 from runner.models.whisper.vocabulary import TIMESTAMPS_PER_SECOND
 from runner.weights.whisper import HEAD_SIZE

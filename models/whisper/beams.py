@@ -5,7 +5,8 @@ import math
 import mlx.core as mx
 import numpy as np
 
-from runner.models.whisper.search import Hypothesis, Search, log_softmax_at, require_finite
+from runner.models.softmax import log_softmax_at
+from runner.models.whisper.search import Hypothesis, Search, require_finite
 
 Choice = tuple[float, int, int, float]  # the total, the row, a token, and its log-probability
 

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from runner.models.softmax import shift_and_total
 from runner.models.whisper.beams import beam_search
 from runner.models.whisper.network import WhisperNetwork
 from runner.models.whisper.options import Options
 from runner.models.whisper.rows import DecoderRows
 from runner.models.whisper.rules import Rules
-from runner.models.whisper.search import Hypothesis, Search, require_finite, sample, shift_and_total
+from runner.models.whisper.search import Hypothesis, Search, require_finite, sample
 from runner.models.whisper.tape import Floats
 from runner.models.whisper.vocabulary import Vocabulary
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from runner.errors import BackendError
 from runner.models.picking import pick_rows
+from runner.models.softmax import log_softmax_at, shift_and_total
 from runner.models.whisper.loops import looping_tokens
 from runner.models.whisper.rows import DecoderRows
 from runner.models.whisper.rules import History, Rules
@@ -98,18 +99,6 @@ def sample(
         if not runs_ahead:
             logits = search.scores(rows.feed(tokens[:, None], sampled=True))
     return found
-
-
-def shift_and_total(xp: Any, logits: Any) -> tuple[Any, Any]:
-    """Logits less their greatest, and the (rows, 1) to take off those for log-probabilities."""
-    shifted = logits - logits.max(axis=-1, keepdims=True)
-    return shifted, xp.log(xp.exp(shifted).sum(axis=-1, keepdims=True))
-
-
-def log_softmax_at(xp: Any, logits: Any, tokens: Any) -> Any:
-    """The log-probabilities of (rows, count) tokens under (rows, vocabulary) logits."""
-    shifted, total = shift_and_total(xp, logits)
-    return xp.take_along_axis(shifted, tokens.astype(xp.int32), axis=-1) - total
 
 
 def require_finite(values: Iterable[float]) -> None:
