@@ -28,6 +28,10 @@ _DEMUXERS = (
     "mpc8,mpeg,mpegts,mxf,nistsphere,nut,ogg,oma,rm,shn,tak,truehd,tta,voc,w64,wav,wtv,wv"
 )
 _OPTIONS = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
+# PyAV 18 raises on a tag that is not UTF-8 unless told otherwise; 19 dropped the argument.
+_LENIENT_TAGS: dict[str, Any] = (
+    {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
+)
 # These state their length; for the rest FFmpeg guesses it from the bit rate.
 _STATE_LENGTH = {"aiff", "asf", "avi", "flac", "flv", "matroska", "mov"}
 _SLACK = 0.5  # seconds by which a whole file may fall short of its stated length
@@ -46,7 +50,7 @@ def decode(stream: Stream, warn: Warn) -> Decoded:
         descriptor = stream.descriptor()
         source = callbacks if descriptor is None else io.FileIO(descriptor, closefd=False)
     try:
-        container = av.open(source, "r", container_options=_OPTIONS, metadata_errors="replace")
+        container = av.open(source, "r", container_options=_OPTIONS, **_LENIENT_TAGS)
     except (av.FFmpegError, OSError, ValueError) as error:
         callbacks.check()
         raise Undecodable(

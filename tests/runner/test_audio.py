@@ -357,3 +357,10 @@ def test_a_raw_rate_is_refused_for_audio_that_has_a_header():
 def test_floats_on_an_integer_scale_are_warned_of():
     with pytest.warns(runner.RunnerWarning, match="above full scale"):
         read(chirp() * 32767)
+
+
+def test_an_mp3_with_a_latin_1_tag_is_read():
+    data = encoded(chirp(rate=48000), "mp3", "libmp3lame")
+    untagged = data[data.index(b"\xff\xfb") :]
+    tag = b"TAG" + "Café".encode("latin-1").ljust(125, b"\0")
+    assert likeness(read(io.BytesIO(untagged + tag)), chirp()) > 0.99
