@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from runner.rwkv import Rwkv, load_rwkv
     from runner.whisper import Transcription, Whisper, load_whisper
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackendError",

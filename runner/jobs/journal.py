@@ -9,14 +9,17 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, fields
+from dataclasses import MISSING, asdict, fields
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+import runner
 from runner.errors import InputError, OutputError
 from runner.files import atomic_write
 from runner.jobs.worker import Window
+from runner.models.whisper.options import Options
 from runner.models.whisper.segments import Segment, Word
+from runner.transcripts import LineLimits
 
 FORMAT, VERSION = "runner-journal", 1
 FOLDER = ".runner-resume"
@@ -63,13 +66,15 @@ def _open(path: Path, tries: int = 10) -> BinaryIO:
 class Journal:
     """One output's journal, locked while open. It is not changed until a window is added.
 
-    `basis` is all that the transcript depends on; a journal with another basis counts for nothing.
+    A journal made with other `settings`, or from an input with another `stamp`, counts for nothing.
+    One that an earlier release made does count.
     """
 
-    def __init__(self, output: str, basis: dict[str, Any]) -> None:
+    def __init__(self, output: str, settings: dict[str, Any], stamp: dict[str, Any]) -> None:
         self._output = output
         self._path = journal_path(output)
-        self._header = json.dumps({"format": FORMAT, "version": VERSION, **basis}).encode() + b"\n"
+        header = {"format": FORMAT, "version": VERSION, "runner": runner.__version__}
+        self._header = json.dumps(header | {"settings": settings, "input": stamp}).encode() + b"\n"
         self._sound = 0  # bytes that count; what follows is torn or stale
         self.last: Window | None = None
         self.done = False
@@ -122,22 +127,40 @@ class Journal:
         """Each sound line's window, or None for the mark of a finished output, and its end."""
         with open(self._file.fileno(), "rb", closefd=False) as file:
             file.seek(0)
-            if (header := file.readline(_MAX_LINE)) != self._header:
-                self._refuse_newer(header)
+            if not self._is_of_this_work(file.readline(_MAX_LINE)):
                 return
             with suppress(ValueError, TypeError, KeyError, OverflowError, RecursionError):
                 while (line := file.readline(_MAX_LINE)) == _checked(line[9:-1]):
                     entry = json.loads(line[9:])
                     yield None if entry == _DONE else _window(entry), file.tell()
 
-    def _refuse_newer(self, header: bytes) -> None:
-        with suppress(ValueError, TypeError, KeyError, RecursionError):
-            stated = json.loads(header)
-            if stated["format"] == FORMAT and stated["version"] > VERSION:
+    def _is_of_this_work(self, header: bytes) -> bool:
+        with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            stored, ours = json.loads(header), json.loads(self._header)
+            if stored["format"] != FORMAT or not header.endswith(b"\n"):
+                return False
+            if stored["version"] > VERSION:
                 raise InputError(
-                    f"{self._path} is from a newer runner (version {stated['version']} of the "
+                    f"{self._path} is from a newer runner (version {stored['version']} of the "
                     f"journal; this reads {VERSION}).\nUpgrade, or leave out --resume."
                 )
+            same_input = stored["input"] == ours["input"]
+            return same_input and _chosen(stored["settings"]) == _chosen(ours["settings"])
+        return False
+
+
+def _chosen(settings: dict[str, Any], declared_in: type = Options) -> dict[str, Any]:
+    """The settings that are not at their defaults, which is how an older journal has a new one.
+
+    A setting's default is that of its field in `declared_in`, or else none, off or empty.
+    """
+    defaults = {f.name: f.default for f in fields(declared_in) if f.default is not MISSING}
+    defaults = json.loads(json.dumps(defaults))  # as a header has them
+    return {
+        name: _chosen(value, LineLimits) if name == "limits" else value
+        for name, value in settings.items()
+        if (value != defaults[name] if name in defaults else value)
+    }
 
 
 def _line(entry: dict[str, Any]) -> bytes:
@@ -169,7 +192,7 @@ _Record = TypeVar("_Record", Segment, Word)
 def _typed(record: _Record) -> _Record:
     for field in fields(record):
         value = getattr(record, field.name)
-        if field.type is str and not isinstance(value, str):
+        if any(field.type == text and not isinstance(value, text) for text in (str, str | None)):
             raise ValueError
         if field.type in (int, float) and not math.isfinite(value * 1000.0):  # as milliseconds too
             raise ValueError

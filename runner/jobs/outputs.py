@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import runner
 from runner.errors import InputError, OutputError
 from runner.files import atomic_write
 from runner.jobs.journal import Journal, fingerprint, forget
@@ -26,7 +25,7 @@ class Settings:
     labelled: bool = False  # several transcripts share standard output
 
     def basis(self) -> dict[str, Any]:
-        """All that a transcript depends on, but its input."""
+        """All that a transcript depends on, but its input and runner's version."""
         chosen = self.loading | self.decoding | {"format": self.format}
         for harmless in ("offline", "threads", "batch_size"):
             chosen.pop(harmless, None)
@@ -37,7 +36,7 @@ class Settings:
             chosen["model_files"] = [
                 (path.stat().st_size, path.stat().st_mtime_ns) for path in files
             ]
-        return {"runner": runner.__version__, "settings": dict(sorted(chosen.items()))}
+        return dict(sorted(chosen.items()))
 
 
 class Output:
@@ -73,7 +72,7 @@ class Output:
                 )
                 self._holds_old_text = bool(live)
             else:
-                journal = Journal(job.output, settings.basis() | {"input": stamp})
+                journal = Journal(job.output, settings.basis(), stamp)
                 self._journal = stack.enter_context(closing(journal))
                 if settings.resume:
                     journal.recover()

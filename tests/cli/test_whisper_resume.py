@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import runner
 from support.scripted_whisper import record, said, start_scripted, written
 
 pytestmark = pytest.mark.usefixtures("scripted")
@@ -54,6 +55,13 @@ def test_finished_work_needs_no_model_and_keeps_its_corrections(cli, scripted):
     Path("out/a.txt").write_text("corrected")
     assert cli("whisper", *RUN, "--resume") == (0, "", "")
     assert (written("out"), scripted.loads) == (WHOLE | {"a.txt": "corrected"}, 1)
+
+
+def test_an_upgrade_keeps_finished_and_half_done_work(cli, scripted, interrupted, monkeypatch):
+    Path("out/a.txt").write_text("corrected")
+    monkeypatch.setattr(runner, "__version__", "99.0")
+    assert cli("whisper", *RUN, "--resume") == (0, "", "")
+    assert (written("out"), scripted.heard) == (WHOLE | {"a.txt": "corrected"}, [5, 6, 7])
 
 
 def test_a_deleted_output_is_made_again(cli, scripted, interrupted):

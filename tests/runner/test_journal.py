@@ -2,11 +2,13 @@ import json
 import random
 import zlib
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 import runner
+from runner.jobs import journal as journal_module
 from runner.jobs.journal import Journal, journal_path
 from runner.jobs.worker import Window
 from runner.models.whisper.progress import Progress
@@ -16,7 +18,7 @@ from support import ROOT
 # Left by a run with --word-timestamps that was killed after its third window.
 SAMPLE = (ROOT / "tests" / "data" / "v1.journal").read_bytes()
 HEADER, *LINES = SAMPLE.splitlines(keepends=True)
-BASIS = {name: json.loads(HEADER)[name] for name in ("runner", "settings", "input")}
+SETTINGS, STAMP = (json.loads(HEADER)[name] for name in ("settings", "input"))
 
 
 @pytest.fixture(autouse=True)
@@ -25,21 +27,59 @@ def in_empty_folder(tmp_path, monkeypatch):
     journal_path("a.srt").parent.mkdir()
 
 
-def recovered(data):
+def recovered(data, **changes):
     journal_path("a.srt").parent.mkdir(exist_ok=True)
     journal_path("a.srt").write_bytes(data)
-    with closing(Journal("a.srt", BASIS)) as journal:
+    with closing(Journal("a.srt", SETTINGS | changes, STAMP)) as journal:
         journal.recover()
         return journal.last, list(journal.segments())
 
 
-def test_the_version_1_sample_can_be_resumed():
+def test_an_earlier_releases_journal_can_be_resumed():
+    assert json.loads(HEADER)["runner"] != runner.__version__
     last, segments = recovered(SAMPLE)
     assert [segment.id for segment in segments] == list(range(len(segments)))
     assert segments[0].text.startswith(" Hello and welcome")
     assert segments[0].words[0].word == " Hello"
     progress = Progress.restore(last.resume)
     assert (progress.segments, progress.language) == (len(segments), "en")
+
+
+@pytest.mark.parametrize(
+    ("name", "default", "other"),
+    [
+        ("vad", True, False),
+        ("seed", 0, 1),
+        ("new", None, 2),
+        ("new", False, True),
+        ("new", (), "a"),
+    ],
+)
+def test_an_option_that_a_journal_lacks_was_at_its_default(name, default, other):
+    header = json.loads(HEADER)
+    header["settings"].pop(name, None)
+    older = json.dumps(header).encode() + b"\n" + b"".join(LINES)
+    assert len(recovered(older, **{name: default})[1]) == 2
+    assert recovered(older, **{name: other}) == (None, [])
+
+
+def test_a_line_limit_that_a_journal_lacks_was_at_its_default():
+    older = SAMPLE.replace(b'"limits": null', b'"limits": {"width": 42}')
+    assert len(recovered(older, limits={"width": 42, "count": 2, "new": None})[1]) == 2
+    for limits in (None, {"width": 40, "count": 2}, {"width": 42, "count": 1}):
+        assert recovered(older, limits=limits) == (None, [])
+
+
+def test_a_segment_field_that_a_journal_lacks_takes_its_default(monkeypatch):
+    @dataclass(frozen=True)
+    class Later(runner.Segment):
+        mood: str | None = None
+
+    monkeypatch.setattr(journal_module, "Segment", Later)
+    assert [(segment.id, segment.mood) for segment in recovered(SAMPLE)[1]] == [
+        (0, None),
+        (1, None),
+    ]
 
 
 def test_a_newer_version_is_refused_and_left_alone():
@@ -53,7 +93,7 @@ def test_a_torn_line_is_dropped_and_written_over():
     before = recovered(HEADER + LINES[0])[1]
     for cut in (1, 9, len(LINES[1]) // 2, len(LINES[1]) - 1):
         assert recovered(HEADER + LINES[0] + LINES[1][:cut])[1] == before
-        with closing(Journal("a.srt", BASIS)) as journal:
+        with closing(Journal("a.srt", SETTINGS, STAMP)) as journal:
             journal.recover()
             journal.add(window := Window(before, {"next": 1}, None))
         assert recovered(Path(journal_path("a.srt")).read_bytes()) == (window, before * 2)
