@@ -1,6 +1,5 @@
 """The World vocabulary, from each form that it is published in, as each id's bytes."""
 
-import importlib.util
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from runner.errors import ModelError
+from runner.weights.packaged import WORLD_VOCABULARY
 
 MAX_IDS = 1 << 20
 
@@ -24,15 +23,8 @@ _LITERAL = re.compile(rb"""(b?)(['"])([^\\]*(?:\\[\\'"abfnrtvxuU][^\\]*)*)\2""")
 
 
 def packaged_world() -> Path:
-    """The copy in BlinkDL's `rwkv` package, found without importing its code."""
-    spec = importlib.util.find_spec("rwkv")
-    for folder in (spec and spec.submodule_search_locations) or ():
-        if (path := Path(folder, "rwkv_vocab_v20230424.txt")).is_file():
-            return path
-    raise ModelError(
-        "the World vocabulary comes with the rwkv package, which is missing\n"
-        "Run `pip install rwkv`, or pass --tokenizer PATH."
-    )
+    """The copy in BlinkDL's `rwkv` package."""
+    return WORLD_VOCABULARY.path("name a tokenizer")
 
 
 def from_byte_level(spelling: str) -> bytes:
