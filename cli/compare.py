@@ -110,7 +110,7 @@ def compare_whisper(context: click.Context, /, **values: Any) -> None:
 @contextmanager
 def recordings(inputs: Sequence[str], raw_rate: int | None) -> Iterator[list[str]]:
     """Files that other processes can read again and again: a pipe is copied to one."""
-    from runner.audio import open_audio
+    from runner.audio import AudioOptions, open_audio
     from runner.jobs.plan import find_recordings, is_stream
 
     found, problems = find_recordings(inputs, raw=raw_rate is not None)
@@ -121,7 +121,8 @@ def recordings(inputs: Sequence[str], raw_rate: int | None) -> Iterator[list[str
         for index, (path, name) in enumerate(found):
             if is_stream(path) or path.startswith("/dev/"):
                 path = _copy(path, Path(folder, str(index), Path(name).name))
-            open_audio(path, raw_rate).close()  # refused before a model is fetched
+            # Refused before a model is fetched.
+            open_audio(path, AudioOptions(raw_rate=raw_rate)).close()
             paths.append(path)
         yield paths
 

@@ -101,7 +101,7 @@ def command(context: click.Context, /, **values: Any) -> None:
       runner whisper interviews/ --output-dir text/ --resume
       arecord -q -f S16_LE -r 16000 | runner whisper --live
     """
-    from runner.audio import check_raw_rate
+    from runner.audio import AudioOptions
     from runner.cli.whisper_display import Display
     from runner.jobs.batch import Batch, run_here
     from runner.jobs.outputs import Settings
@@ -116,7 +116,7 @@ def command(context: click.Context, /, **values: Any) -> None:
         values["output"]
     )
     limits = _line_limits(values)
-    check_raw_rate(values["raw_rate"])
+    AudioOptions(raw_rate=values["raw_rate"])
     recordings, problems = find_recordings(inputs, raw=values["raw_rate"] is not None)
     several = len(inputs) > 1 or any(source != inputs[0] for source, _ in recordings)
     jobs = plan(recordings, values["output"], values["output_dir"], FORMATS[output_format].suffix)

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from runner.audio import check_raw_rate, open_audio
+from runner.audio import AudioOptions, open_audio
 from runner.backends.base import Backend
 from runner.loading import prepare
 from runner.models.builder import Builder
@@ -87,7 +87,7 @@ class Whisper:
         raw_rate: the source is headerless 16-bit mono PCM at this rate.
         seed: for the fallback's draws.
         """
-        check_raw_rate(raw_rate)
+        AudioOptions(raw_rate=raw_rate)
         options = Options(
             language=language,
             task=task,
@@ -160,7 +160,7 @@ class Transcription(Iterator[Segment]):
         if resume is not None:
             transcriber.progress = Progress.restore(resume)
         began = time.perf_counter()
-        with open_audio(self._source, self._raw_rate) as audio:
+        with open_audio(self._source, AudioOptions(raw_rate=self._raw_rate)) as audio:
             self._duration = audio.duration
             tape = Tape(audio)
             if transcriber.options.vad:

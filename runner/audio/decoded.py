@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-MIN_RATE, MAX_RATE = 1_000, 768_000
-MAX_CHANNELS = 64
+from runner.audio.options import MAX_CHANNELS, MAX_RATE, MIN_RATE
+
 BLOCK_SAMPLES = 1 << 17  # read at a time, over all channels
 
 CUT_SHORT = "is cut short; using the audio that is there"
@@ -17,14 +17,14 @@ Samples = NDArray[np.float32]
 Warn = Callable[[str], None]  # takes the words that follow the recording's name
 
 
-class Block(NamedTuple):
+class Chunk(NamedTuple):
     rate: int
     frames: Samples  # (time, channels), full scale at 1
 
 
 class Decoded(NamedTuple):
     duration: float | None  # seconds, as far as the header tells
-    blocks: Generator[Block, None, None]
+    blocks: Generator[Chunk, None, None]
 
 
 class Undecodable(Exception):

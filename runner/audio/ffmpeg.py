@@ -12,7 +12,7 @@ from runner.audio.decoded import (
     BLOCK_SAMPLES,
     CUT_SHORT,
     DAMAGED,
-    Block,
+    Chunk,
     Decoded,
     Undecodable,
     Warn,
@@ -86,7 +86,7 @@ def _blocks(
     duration: float | None,
     callbacks: Callbacks,
     warn: Warn,
-) -> Generator[Block, None, None]:
+) -> Generator[Chunk, None, None]:
     """The track on the container's clock, so that subtitles fit a video whose sound has gaps."""
     with container:
         name = container.format.name.partition(",")[0]
@@ -101,10 +101,10 @@ def _blocks(
             if _MIN_GAP < start - due < _MAX_GAP:
                 gap, step = round((start - due) * rate), BLOCK_SAMPLES // channels
                 for done in range(0, gap, step):
-                    yield Block(rate, np.zeros((min(step, gap - done), channels), np.float32))
+                    yield Chunk(rate, np.zeros((min(step, gap - done), channels), np.float32))
             due, heard = start + frame.samples / rate, True
             samples = full_scale(frame.to_ndarray())
-            yield Block(
+            yield Chunk(
                 rate, samples.T if frame.format.is_planar else samples.reshape(-1, channels)
             )
         if not heard:

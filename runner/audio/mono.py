@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.audio.decoded import Samples
-from runner.models.whisper.tape import SAMPLE_RATE
+from runner.audio.options import SAMPLE_RATE
 
 _STEPS_PER_SECOND = 10  # how often the mix is reconsidered; a live stream waits for one step
 _MEMORY = 0.95  # of the channels' covariance, per step: about 2 s

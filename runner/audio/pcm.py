@@ -14,7 +14,7 @@ import numpy as np
 from runner.audio.decoded import (
     BLOCK_SAMPLES,
     CUT_SHORT,
-    Block,
+    Chunk,
     Decoded,
     Undecodable,
     Warn,
@@ -111,7 +111,7 @@ def decode(stream: Stream, layout: Layout, warn: Warn) -> Decoded:
     return Decoded(duration, _joined(stream, layout, warn))
 
 
-def _blocks(stream: Stream, layout: Layout, warn: Warn) -> Generator[Block, None, None]:
+def _blocks(stream: Stream, layout: Layout, warn: Warn) -> Generator[Chunk, None, None]:
     if layout.start:
         stream.read(layout.start)  # all of it has been peeked at
     left = 2**63 if layout.size is None else layout.size
@@ -124,12 +124,12 @@ def _blocks(stream: Stream, layout: Layout, warn: Warn) -> Generator[Block, None
         if layout.width == 3:
             octets = np.pad(octets.reshape(-1, 3), ((0, 0), (1, 0)))
         samples = full_scale(octets.view(_TYPES[layout.code, layout.width]))
-        yield Block(layout.rate, samples.reshape(-1, layout.channels))
+        yield Chunk(layout.rate, samples.reshape(-1, layout.channels))
     if left and layout.size is not None:
         warn(CUT_SHORT)
 
 
-def _joined(stream: Stream, first: Layout, warn: Warn) -> Generator[Block, None, None]:
+def _joined(stream: Stream, first: Layout, warn: Warn) -> Generator[Chunk, None, None]:
     """Goes on through any WAVs that follow, as `cat` leaves them."""
     layout: Layout | None = first
     while layout:

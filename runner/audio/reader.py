@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,18 +16,17 @@ from numpy.typing import NDArray
 from runner.audio import mono, pcm
 from runner.audio.decoded import (
     BLOCK_SAMPLES,
-    MAX_CHANNELS,
-    MAX_RATE,
-    MIN_RATE,
-    Block,
+    Chunk,
     Decoded,
     Samples,
     Undecodable,
     full_scale,
 )
+from runner.audio.options import MAX_CHANNELS, SAMPLE_RATE, AudioOptions
 from runner.audio.stream import Stream
 from runner.errors import InputError, RunnerWarning, UsageError
-from runner.models.whisper.tape import SAMPLE_RATE
+
+__all__ = ["Audio", "Block", "Samples", "Source", "TooLongError", "open_audio"]
 
 Source = str | os.PathLike[str] | BinaryIO | NDArray[Any]
 
@@ -41,19 +40,23 @@ _TOO_LOUD = 100.0  # times full scale: such floats hold an integer type's range
 _LOUDEST = 32768.0  # times full scale; keeps every later square and sum finite
 
 
-def open_audio(source: Source, raw_rate: int | None = None) -> "Audio":
+class Block(NamedTuple):
+    start: int  # samples at 16 kHz, on the recording's clock
+    samples: Samples  # mono, never empty
+
+
+class TooLongError(InputError):
+    """The recording's clock runs past the caller's limit."""
+
+
+def open_audio(
+    source: Source, options: AudioOptions | None = None, max_seconds: float | None = None
+) -> "Audio":
     """Open a path, a binary file object, or an array of samples at 16 kHz.
 
-    The format is told from the content. With `raw_rate`, the bytes are headerless 16-bit
-    little-endian mono PCM at that rate. No other file or URL is ever opened.
+    The format is told from the content. No other file or URL is ever opened.
     """
-    check_raw_rate(raw_rate)
-    return Audio(source, raw_rate)
-
-
-def check_raw_rate(rate: int | None) -> None:
-    if rate is not None and not (isinstance(rate, int) and MIN_RATE <= rate <= MAX_RATE):
-        raise UsageError(f"the raw rate must be {MIN_RATE} to {MAX_RATE} Hz, not {rate!r}")
+    return Audio(source, options or AudioOptions(), max_seconds)
 
 
 class Audio:
@@ -63,7 +66,8 @@ class Audio:
     duration: float | None  # seconds, as far as the header tells
     rereadable: bool  # whether it can be iterated again; a new iteration ends the one before
 
-    def __init__(self, source: Source, raw_rate: int | None) -> None:
+    def __init__(self, source: Source, options: AudioOptions, max_seconds: float | None) -> None:
+        raw_rate, self._max_seconds = options.raw_rate, max_seconds
         self.name = _name_of(source)
         self._warned: set[str] = set()
         self._start: Callable[[], Decoded]
@@ -92,7 +96,27 @@ class Audio:
             self._blocks.close()
             self._files.close()
 
+    def streams(self) -> list[Iterator[Block]]:
+        return [self._placed()]
+
+    def _placed(self) -> Iterator[Block]:
+        start = 0
+        for samples in self._samples():
+            if self._max_seconds and start + len(samples) > self._max_seconds * SAMPLE_RATE:
+                raise TooLongError(f"{self.name} is over {self._max_seconds:g} s long")
+            yield Block(start, samples)
+            start += len(samples)
+
     def __iter__(self) -> Iterator[Samples]:
+        """The first stream's samples from time 0, with silence for its gaps."""
+        done = 0
+        for start, samples in self.streams()[0]:
+            for at in range(done, start, BLOCK_SAMPLES):
+                yield np.zeros(min(BLOCK_SAMPLES, start - at), np.float32)
+            yield samples
+            done = start + len(samples)
+
+    def _samples(self) -> Iterator[Samples]:
         with self._explained():
             if self._begun:
                 if not self.rereadable:
@@ -199,5 +223,5 @@ def _decode_array(samples: NDArray[Any]) -> Decoded:
     frames = samples[:, None] if samples.ndim == 1 else samples
     step = BLOCK_SAMPLES // frames.shape[1]
     pieces = (frames[at : at + step] for at in range(0, len(frames), step))
-    blocks = (Block(SAMPLE_RATE, full_scale(piece)) for piece in pieces)
+    blocks = (Chunk(SAMPLE_RATE, full_scale(piece)) for piece in pieces)
     return Decoded(len(frames) / SAMPLE_RATE, blocks)

@@ -10,7 +10,7 @@ from runner.audio.decoded import (
     BLOCK_SAMPLES,
     CUT_SHORT,
     DAMAGED,
-    Block,
+    Chunk,
     Decoded,
     Warn,
     check_layout,
@@ -49,13 +49,13 @@ def decode(stream: Stream, warn: Warn) -> Decoded | None:
 
 def _blocks(
     sound: _Forward, stream: Stream, callbacks: SeekableCallbacks, warn: Warn
-) -> Generator[Block, None, None]:
+) -> Generator[Chunk, None, None]:
     done = 0
     with sound:
         try:
             while len(frames := sound.read(BLOCK_SAMPLES // sound.channels, "float32", True)):
                 done += len(frames)
-                yield Block(sound.samplerate, frames)
+                yield Chunk(sound.samplerate, frames)
         except soundfile.SoundFileError:
             callbacks.check()
             yield from _salvage(stream, done, warn)
@@ -67,13 +67,13 @@ def _blocks(
             warn(CUT_SHORT)
 
 
-def _salvage(stream: Stream, done: int, warn: Warn) -> Generator[Block, None, None]:
+def _salvage(stream: Stream, done: int, warn: Warn) -> Generator[Chunk, None, None]:
     """What follows the first `done` frames. libsndfile stops at damage; FFmpeg steps over it."""
     from runner.audio import ffmpeg
 
     problems: list[str] = []
     for rate, frames in ffmpeg.decode(stream, problems.append).blocks:
         if done < len(frames):
-            yield Block(rate, frames[done:])
+            yield Chunk(rate, frames[done:])
         done = max(done - len(frames), 0)
     warn(problems[0] if problems else DAMAGED)

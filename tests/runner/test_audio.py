@@ -12,7 +12,7 @@ import pytest
 import soundfile
 
 import runner
-from runner.audio import open_audio
+from runner.audio import AudioOptions, open_audio
 from support.media import HELLO, UNKNOWN, Trickle, chirp, encoded, fed, pcm, wav
 
 pytestmark = pytest.mark.filterwarnings("error::runner.RunnerWarning")
@@ -31,7 +31,7 @@ CONTAINERS = [
 
 
 def read(source, raw_rate=None):
-    with open_audio(source, raw_rate) as audio:
+    with open_audio(source, AudioOptions(raw_rate=raw_rate)) as audio:
         blocks = list(audio)
     assert all(block.dtype == np.float32 and block.ndim == 1 and len(block) for block in blocks)
     return np.concatenate([np.zeros(0, np.float32), *blocks])

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import runner
-from runner.audio import open_audio
+from runner.audio import AudioOptions, open_audio
 from runner.cli import main
 from runner.models.whisper.segments import Segment, Word
 from support import ROOT, python_path
@@ -74,7 +74,7 @@ class ScriptedWhisper:
         return result
 
     def _windows(self, source, raw_rate, result, resume):
-        with open_audio(source, raw_rate) as audio:
+        with open_audio(source, AudioOptions(raw_rate=raw_rate)) as audio:
             result.duration = audio.duration
             for second, samples in enumerate(_seconds(audio)):
                 result.position = second + len(samples) / 16000
