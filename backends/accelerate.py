@@ -1,7 +1,6 @@
 """The fast CPU backend: the threaded SIMD kernels in native/, as MLX primitives."""
 
 import os
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -14,9 +13,12 @@ from numpy.typing import NDArray
 
 from runner.backends import host
 from runner.backends.base import Backend
+from runner.backends.tracing import trace_per_signature
 from runner.backends.types import (
+    Function,
     Graph,
     KeysValues,
+    KvCache,
     Matrix,
     Projection,
     Wkv4Weights,
@@ -31,7 +33,7 @@ from runner.weights.quantize import GROUP, Quantized
 if TYPE_CHECKING:
     from runner.backends import _native
 
-_KEPT_PROGRAMS = 32  # for each graph; a new set of shapes takes about a millisecond to record
+_MAX_PROGRAMS = 64  # for each function; a new set of shapes takes about a millisecond to record
 
 
 @cache
@@ -39,7 +41,7 @@ def _extension() -> Any:
     """The extension, tried once: one built for another MLX imports, then rejects every array."""
     try:
         module = import_module("runner.backends._native")
-        module.Program.placeholders([mx.array(0)])
+        module.Program.signature([mx.array(0)])
     except (ImportError, TypeError) as error:
         missing = isinstance(error, ModuleNotFoundError)
         problem = "were not built" if missing else f"do not load ({str(error).splitlines()[0]})"
@@ -75,26 +77,22 @@ class Accelerate(Backend):
         super().__init__(precision, threads)
         self._module = _extension()
         self._engine: _native.Engine = self._module.Engine(_build(), self.threads)
+        # Decoding reads all keys and values for every token, so quantised precisions halve them.
+        self._half_keys_values = self.bits is not None
 
     @classmethod
     def find_device(cls) -> str:
         return f"{host.processor_name()} ({_build()})"
 
-    def compile(self, graph: Graph) -> Graph:
-        programs: OrderedDict[object, _native.Program] = OrderedDict()
+    def compile(self, function: Function) -> Function:
+        program_type: type[_native.Program] = self._module.Program
 
-        def run(*inputs: mx.array) -> list[mx.array]:
-            shapes = tuple([(array.shape, array.dtype) for array in inputs])
-            program = programs.pop(shapes, None)
-            if program is None:
-                placeholders = self._module.Program.placeholders(inputs)
-                program = self._module.Program(placeholders, graph(*placeholders))
-            programs[shapes] = program
-            if len(programs) > _KEPT_PROGRAMS:
-                programs.popitem(last=False)
-            return program(inputs)
+        def record(graph: Graph, examples: Sequence[mx.array]) -> Graph:
+            with self.active():
+                program = program_type(lambda arrays: graph(*arrays), examples)
+            return lambda *arrays: program(arrays)
 
-        return run
+        return trace_per_signature(function, record, _MAX_PROGRAMS, program_type.signature)
 
     def _rows(self, weight: NDArray[Any]) -> tuple[NDArray[np.uint8], "_native.Format"]:
         """The weight as rows of bytes, with no copy where it can be read as it lies."""
@@ -154,16 +152,28 @@ class Accelerate(Backend):
         return self._engine.layer_norm(x, weight, bias, eps)
 
     def keys_values(self, keys: mx.array, values: mx.array, heads: int) -> KeysValues:
-        # Decoding reads all of them for every token, so the quantised precisions halve them.
-        return KeysValues(*self._engine.keys_values(keys, values, heads, self.bits is not None))
+        return KeysValues(*self._engine.keys_values(keys, values, heads, self._half_keys_values))
+
+    def new_keys_values(self, items: int, length: int, width: int, heads: int) -> KeysValues:
+        half = self._half_keys_values
+        return KeysValues(*self._engine.new_keys_values(items, length, width, heads, half))
+
+    def store_keys_values(
+        self, pool: KeysValues, item: int, keys: mx.array, values: mx.array
+    ) -> KeysValues:
+        return KeysValues(*self._engine.store_keys_values(*pool, item, keys, values))
 
     def attention(
-        self, queries: mx.array, source: KeysValues, items: mx.array | None = None
+        self,
+        queries: mx.array,
+        source: KeysValues,
+        items: mx.array | None = None,
+        spans: mx.array | None = None,
     ) -> mx.array:
-        return self._engine.attention(queries, *source, items)
+        return self._engine.attention(queries, *source, items, spans)
 
-    def new_cache(self, slots: int, width: int) -> KeysValues:
-        return KeysValues(*self._engine.new_cache(slots, width))
+    def new_cache(self, slots: int, width: int) -> KvCache:
+        return KvCache(*self._engine.new_cache(slots, width))
 
     def cached_attention(
         self,
@@ -171,14 +181,14 @@ class Accelerate(Backend):
         keys: mx.array,
         values: mx.array,
         heads: int,
-        cache: KeysValues,
+        cache: KvCache,
         slots: mx.array,
         start: mx.array,
-    ) -> tuple[mx.array, KeysValues]:
+    ) -> tuple[mx.array, KvCache]:
         y, *after = self._engine.cached_attention(
             queries, keys, values, heads, *cache, slots, start
         )
-        return y, KeysValues(*after)
+        return y, KvCache(*after)
 
     def token_shift(
         self, x: mx.array, previous: mx.array, mixes: Sequence[mx.array]

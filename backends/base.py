@@ -16,8 +16,10 @@ from numpy.typing import NDArray
 from runner.backends import host, recurrences
 from runner.backends.types import (
     Activation,
+    Function,
     Graph,
     KeysValues,
+    KvCache,
     Matrix,
     Projection,
     Wkv4Weights,
@@ -94,9 +96,20 @@ class Backend(ABC):
         """Stock MLX operations made inside this context run on this backend's device."""
         return mx.stream(mx.Device(self.device))
 
-    def compile(self, graph: Graph) -> Graph:
-        """The same function, with less overhead a call."""
-        return graph
+    def compile(self, function: Function) -> Function:
+        """The same function, with less overhead a call. Any MLX operation may be used inside.
+
+        Arguments and results are MLX arrays, None and Python scalars, nested in tuples,
+        NamedTuples, lists and dicts. A backend may trace the function once for each combination of
+        nesting, scalars, shapes and dtypes, and replay the trace from then on. So the function:
+
+        - must not read or evaluate an array that comes from its arguments (`item`, `np.asarray`,
+          `mx.eval`, `if array:`). `embed` and `for_sampling` do on a CPU, so call them outside;
+        - must be pure. Its side effects happen only while it is traced, and whatever else it
+          reads, such as weights, is fixed then. Pass random keys in, and return updated caches;
+        - is traced again for each new scalar, so pass a number that often changes as an array.
+        """
+        return function
 
     def map_batch(self, graph: Graph, x: mx.array) -> mx.array:
         """`graph(x)[0]` for a graph with large activations: a CPU takes an item at a time."""
@@ -194,19 +207,58 @@ class Backend(ABC):
         return mx.fast.layer_norm(x, weight, bias, eps) if x.size else x
 
     def keys_values(self, keys: mx.array, values: mx.array, heads: int) -> KeysValues:
-        """Lay out two sequences for `attention`."""
-        return KeysValues(split_heads(keys, heads), split_heads(values, heads))
+        """Lay out (items, length, width) keys and values for `attention`."""
+        shape = (*keys.shape[:2], heads, keys.shape[2] // heads)
+        return KeysValues(*(part.astype(self.dtype).reshape(shape) for part in (keys, values)))
+
+    def new_keys_values(self, items: int, length: int, width: int, heads: int) -> KeysValues:
+        """A pool for `attention`, whose items are undefined until `store_keys_values`."""
+        shape = (items, length, heads, width // heads)
+        return KeysValues(self.allocate(shape), self.allocate(shape))
+
+    def store_keys_values(
+        self, pool: KeysValues, item: int, keys: mx.array, values: mx.array
+    ) -> KeysValues:
+        """Write (n, length, width) keys and values to the pool's items `item` to `item + n`.
+
+        The pool passed in is used up. The write may be in place, so first evaluate any result
+        that reads the items being replaced.
+        """
+        if not 0 <= item <= len(pool.keys) - len(keys):
+            raise ValueError("the items do not fit in the pool")
+        for stored, new in zip(pool, (keys, values), strict=True):
+            stored[item : item + len(new)] = new.reshape(len(new), *stored.shape[1:])
+        return pool
 
     def attention(
-        self, queries: mx.array, source: KeysValues, items: mx.array | None = None
+        self,
+        queries: mx.array,
+        source: KeysValues,
+        items: mx.array | None = None,
+        spans: mx.array | None = None,
     ) -> mx.array:
-        """Unmasked attention. Row `i` attends to the source's item `items[i]`, or else `i`."""
-        keys, values = source if items is None else (part[items] for part in source)
-        return self._attend(split_heads(queries, keys.shape[1]), keys, values, None)
+        """Non-causal attention. Row `i` attends to the source's item `items[i]`, or else `i`.
 
-    def new_cache(self, slots: int, width: int) -> KeysValues:
+        With (rows, 2) int32 `spans`, it sees only that item's positions `spans[i, 0]:spans[i, 1]`,
+        a slice that must not be empty.
+        """
+        length, heads = source.keys.shape[1:3]
+        keys, values = (part.swapaxes(1, 2) for part in source)
+        if items is not None:
+            keys, values = keys[items], values[items]
+        visible = None
+        if spans is not None:
+            positions = mx.arange(length)
+            visible = ((spans[:, :1] <= positions) & (positions < spans[:, 1:]))[:, None, None]
+        return self._attend(split_heads(queries, heads), keys, values, visible)
+
+    def new_cache(self, slots: int, width: int) -> KvCache:
         """Room for `slots` tokens' keys and values, for `cached_attention`."""
-        return KeysValues(*(mx.zeros((slots, width), self.dtype) for _ in range(2)))
+        return KvCache(self.allocate((slots, width)), self.allocate((slots, width)))
+
+    def allocate(self, shape: tuple[int, ...]) -> mx.array:
+        """Storage for a cache or a pool."""
+        return mx.zeros(shape, self.dtype)
 
     def cached_attention(
         self,
@@ -214,24 +266,27 @@ class Backend(ABC):
         keys: mx.array,
         values: mx.array,
         heads: int,
-        cache: KeysValues,
+        cache: KvCache,
         slots: mx.array,
         start: mx.array,
-    ) -> tuple[mx.array, KeysValues]:
+    ) -> tuple[mx.array, KvCache]:
         """Store new tokens, then attend causally. The cache passed in is used up.
 
         Row `i`'s token at position `t` lives in the cache at `slots[i, t]`, so rows can share a
-        past, and are dropped or reordered with no copy. `start` is (1,): the first new position.
+        past, and are dropped or reordered with no copy. `start` is (rows,) int32: each row's first
+        new position. A row's slots after its last new position are ignored.
         """
         if queries.size == 0:
             return queries, cache
-        first = int(np.asarray(start)[0])
-        end = first + queries.shape[1]
-        cache.keys[slots[:, first:end]] = keys
-        cache.values[slots[:, first:end]] = values
-        past = (split_heads(part[slots[:, :end]], heads) for part in cache)
-        visible = mx.arange(first, end)[:, None] >= mx.arange(end)
-        return self._attend(split_heads(queries, heads), next(past), next(past), visible), cache
+        new = start[:, None] + mx.arange(queries.shape[1])
+        written = mx.take_along_axis(slots, new, axis=1)
+        cache.keys[written] = keys
+        cache.values[written] = values
+        visible = mx.arange(slots.shape[1]) <= new[:, :, None]
+        # An unused slot may hold another row's NaN, which a weight of zero would not hide.
+        used = mx.where(visible[:, -1], slots, slots[:, :1])
+        keys, values = (split_heads(part[used], heads) for part in cache)
+        return self._attend(split_heads(queries, heads), keys, values, visible[:, None]), cache
 
     def _attend(
         self, queries: mx.array, keys: mx.array, values: mx.array, visible: mx.array | None

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import mlx.core as mx
 
 Activation = Literal["none", "gelu", "relu2", "sigmoid", "silu", "tanh"]
 
-# A function from arrays to arrays that is made of one backend's operations alone.
+# A function from flat arrays to flat arrays.
 Graph = Callable[..., Sequence[mx.array]]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 HEAD_NORM_EPS = 64e-5  # of the per-head norm in RWKV 5 to 7; no checkpoint's config states it
 MAX_DECAY_RATE = 0.6065306597126334  # exp(-0.5): RWKV-7 keeps at least exp(-this) a step
@@ -40,6 +41,13 @@ class Projection(NamedTuple):
 
 class KeysValues(NamedTuple):
     """Keys and values to attend to, in a layout known only to the backend that made them."""
+
+    keys: mx.array
+    values: mx.array
+
+
+class KvCache(NamedTuple):
+    """A self-attention cache from `new_cache`, in a layout known only to its backend."""
 
     keys: mx.array
     values: mx.array

@@ -77,7 +77,7 @@ class _Problem:
         for start in (0, 2):
             queries, keys, values = (self.draw(2, 2, WIDTH) for _ in range(3))
             answers, cache = self.backend.cached_attention(
-                queries, keys, values, HEADS, cache, slots, mx.array([start])
+                queries, keys, values, HEADS, cache, slots, mx.array([start] * 2)
             )
         return [answers]  # the second call's, which must wait for the first one's write
 

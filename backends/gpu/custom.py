@@ -14,6 +14,7 @@ from runner.backends.gpu.launch import Launch
 from runner.backends.gpu.stock import Stock
 from runner.backends.types import (
     KeysValues,
+    KvCache,
     Projection,
     Wkv4Weights,
     Wkv6Inputs,
@@ -116,23 +117,27 @@ class Custom(Stock):
         return self.launch(plans.layer_norm(x, weight, bias, eps, self._result_type(x)))[0]
 
     def attention(
-        self, queries: mx.array, source: KeysValues, items: mx.array | None = None
+        self,
+        queries: mx.array,
+        source: KeysValues,
+        items: mx.array | None = None,
+        spans: mx.array | None = None,
     ) -> mx.array:
         # Ours reads each row's item where it lies, and needs no new plan for a new prompt length.
         suits = queries.size and (items is not None or self._is_few(queries))
         fits = source.keys.size and source.keys.shape[3] in plans.ATTENTION_HEAD_SIZES
-        if not (suits and fits and self.works("attention")):
-            return super().attention(queries, source, items)
+        if not (spans is None and suits and fits and self.works("attention")):
+            return super().attention(queries, source, items, spans)
         return self.launch(plans.attention(queries, source, items, self._result_type(queries)))[0]
 
-    def new_cache(self, slots: int, width: int) -> KeysValues:
+    def new_cache(self, slots: int, width: int) -> KvCache:
         """The (slots, 2, width) storage, which the kernel writes in place, and a ticket.
 
         MLX cannot see that write. So each launch takes the last one's ticket and gives a new
         one, which puts them in order.
         """
         self.works("cached_attention")  # `compile` must know before it traces a step
-        return KeysValues(mx.zeros((slots, 2, width), self.dtype), mx.zeros(1, mx.int32))
+        return KvCache(mx.zeros((slots, 2, width), self.dtype), mx.zeros(1, mx.int32))
 
     def cached_attention(
         self,
@@ -140,10 +145,10 @@ class Custom(Stock):
         keys: mx.array,
         values: mx.array,
         heads: int,
-        cache: KeysValues,
+        cache: KvCache,
         slots: mx.array,
         start: mx.array,
-    ) -> tuple[mx.array, KeysValues]:
+    ) -> tuple[mx.array, KvCache]:
         storage, ticket = cache
         fits = queries.size and queries.shape[2] // heads in plans.ATTENTION_HEAD_SIZES
         if fits and self.works("cached_attention"):
@@ -152,10 +157,10 @@ class Custom(Stock):
                 (queries, keys, values), heads, cache, slots, start, dtype
             )
             answers, ticket = self.launch(plan)
-            return answers, KeysValues(storage, ticket)
-        plain = KeysValues(storage[:, 0], storage[:, 1])
+            return answers, KvCache(storage, ticket)
+        plain = KvCache(storage[:, 0], storage[:, 1])
         answers, plain = super().cached_attention(queries, keys, values, heads, plain, slots, start)
-        return answers, KeysValues(mx.stack(list(plain), axis=1), ticket)
+        return answers, KvCache(mx.stack(list(plain), axis=1), ticket)
 
     def token_shift(
         self, x: mx.array, previous: mx.array, mixes: Sequence[mx.array]

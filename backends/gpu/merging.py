@@ -7,14 +7,14 @@ work itself starts from further back, and MLX, being lazy, never runs the launch
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 
 from runner.backends.gpu import plans
 from runner.backends.gpu.custom import Custom
-from runner.backends.types import Graph, Projection, Wkv7Inputs, Wkv7Weights
+from runner.backends.tracing import trace_per_signature
+from runner.backends.types import Function, Graph, Projection, Wkv7Inputs, Wkv7Weights
 
 COMPILED_SHAPES = 64  # of one graph; the least recently used goes first
 # From this many layers on, their outputs share one array: MLX pays for each of a launch's outputs.
@@ -71,18 +71,13 @@ class Gpu(Custom):
         super().__init__(precision, threads)
         self._tables: dict[tuple[int, ...], tuple[mx.array, Sequence[mx.array]]] = {}
 
-    def compile(self, graph: Graph) -> Graph:
-        @lru_cache(COMPILED_SHAPES)
-        def compiled(*_shapes: tuple[int, ...]) -> Graph:
+    def compile(self, function: Function) -> Function:
+        def trace(graph: Graph, _examples: Sequence[mx.array]) -> Graph:
             # A new function each time: MLX files its traces under the function, for good.
-            return mx.compile(lambda *arrays: self.merged(graph, *arrays))
+            compiled = mx.compile(lambda *arrays: self.merged(graph, *arrays))
+            return lambda *arrays: (compiled if all(self._verdicts.values()) else graph)(*arrays)
 
-        def run(*arrays: mx.array) -> Sequence[mx.array]:
-            if not all(self._verdicts.values()):
-                return graph(*arrays)  # plain definitions may read their inputs on the host
-            return compiled(*[array.shape for array in arrays])(*arrays)
-
-        return run
+        return trace_per_signature(function, trace, COMPILED_SHAPES)
 
     def merged(self, graph: Graph, *arrays: mx.array) -> list[mx.array]:
         """`graph(*arrays)`, with launches merged. Its weights must not be among the arrays."""

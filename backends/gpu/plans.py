@@ -10,6 +10,7 @@ from runner.backends.types import (
     HEAD_NORM_EPS,
     MAX_DECAY_RATE,
     KeysValues,
+    KvCache,
     Matrix,
     Projection,
     Wkv4Weights,
@@ -208,7 +209,7 @@ def attention(
 def cached_attention(
     new: Sequence[mx.array],
     heads: int,
-    cache: KeysValues,
+    cache: KvCache,
     slots: mx.array,
     start: mx.array,
     dtype: mx.Dtype,

@@ -99,16 +99,17 @@ class Stock(Backend):
         matrix = Matrix(packed.outputs, packed.inputs, (self.unpack(packed),))
         return super().linear(x, projection._replace(matrix=matrix), gate, residual)
 
-    def keys_values(self, keys: mx.array, values: mx.array, heads: int) -> KeysValues:
-        """Each is (items, length, heads, head size), as it came: nothing is moved."""
-        shape = (*keys.shape[:2], heads, keys.shape[2] // heads)
-        return KeysValues(*(part.astype(self.dtype).reshape(shape) for part in (keys, values)))
-
     def attention(
-        self, queries: mx.array, source: KeysValues, items: mx.array | None = None
+        self,
+        queries: mx.array,
+        source: KeysValues,
+        items: mx.array | None = None,
+        spans: mx.array | None = None,
     ) -> mx.array:
         if queries.size == 0:
             return queries
+        if spans is not None:
+            return super().attention(queries, source, items, spans)
         keys, values = (part if items is None else part[items] for part in source)
         heads, size = keys.shape[2:]
         answers = mx.fast.scaled_dot_product_attention(

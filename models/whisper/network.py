@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.backends.types import KeysValues
+from runner.backends.types import KeysValues, KvCache
 from runner.models.builder import Builder
 from runner.models.layers import Conv1d, Layer, together
 from runner.weights.whisper import HEAD_SIZE
@@ -101,12 +101,12 @@ class DecoderBlock(Block):
     def __call__(
         self,
         x: mx.array,
-        cache: KeysValues,
+        cache: KvCache,
         slots: mx.array,
         start: mx.array,
         audio: KeysValues,
         windows: mx.array,
-    ) -> tuple[mx.array, KeysValues, mx.array]:
+    ) -> tuple[mx.array, KvCache, mx.array]:
         """The new stream and cache, and the queries put to the audio."""
         attn, cross = self.attn, self.cross_attn
         queries, keys, values = attn.project(self.attn_ln(x))
@@ -161,7 +161,7 @@ class Decoder(Layer):
         caches: list[mx.array] = []
         for index, block in enumerate(self.blocks):
             audio = pairs[len(self.blocks) + index]
-            x, cache, asked = block(x, pairs[index], slots, start, audio, windows)
+            x, cache, asked = block(x, KvCache(*pairs[index]), slots, start, audio, windows)
             queries.append(asked)
             caches += cache
         return [x, *queries, *caches]

@@ -47,7 +47,8 @@ class DecoderRows:
         with decoder.backend.active():
             x = decoder.token_embedding(ids, sampled) + decoder.positions[start:end]
             slots, windows = self._placed
-            x, *rest = decoder.run(x, slots, mx.array([start]), windows, *self._cache, *self._audio)
+            starts = mx.array([start] * len(windows))
+            x, *rest = decoder.run(x, slots, starts, windows, *self._cache, *self._audio)
         self.queries, self._cache = rest[: len(decoder.blocks)], rest[len(decoder.blocks) :]
         self.length = end
         return x

@@ -46,7 +46,7 @@ class Tracer:
         self._owners: dict[int, str] = {}  # a projection's id: its module's path
         self._uses: Counter[tuple[str, str]] = Counter()
         self._sketchers: defaultdict[Site, Sketcher] = defaultdict(Sketcher)
-        backend.compile = partial(self._compile, backend.compile)  # type: ignore[method-assign]
+        backend.compile = partial(self._compile, backend.compile)  # type: ignore[method-assign, assignment]
 
     @contextmanager
     def tracing(self, network: Layer) -> Iterator[None]:

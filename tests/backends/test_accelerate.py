@@ -4,6 +4,7 @@ import pytest
 
 import runner
 from runner.backends import accelerate, open_backend
+from runner.backends.base import Backend
 from runner.backends.types import Wkv7Inputs, Wkv7Weights
 from runner.models.layers import LayerNorm, Linear, together
 from runner.weights.quantize import dense, quantize
@@ -73,10 +74,49 @@ def test_a_compiled_graph_gives_the_bits_of_the_plain_one(open_native):
             np.testing.assert_array_equal(exact(*compiled(*inputs)), exact(*graph(*inputs)))
 
 
-def test_a_graph_with_a_stock_operation_is_refused(open_native):
-    backend = open_native()
-    with pytest.raises(ValueError, match="only kernels"):
-        backend.compile(lambda x: [LayerNorm(backend)(x + 1)])(mx.zeros((1, 4)))
+def test_a_compiled_function_is_traced_once_for_each_shape_dtype_and_scalar(open_native):
+    traces = []
+
+    def scale(x, factor):
+        traces.append(factor)
+        return x * factor
+
+    compiled = open_native().compile(scale)
+    calls = [(mx.ones(2), 2), (mx.ones(3), 2), (mx.ones(2, mx.int32), 2), (mx.ones(2), 3)]
+    for x, factor in calls * 2:
+        np.testing.assert_array_equal(compiled(x, factor), x * factor, strict=True)
+    assert len(traces) == len(calls)
+
+
+def test_reading_an_argument_while_tracing_is_an_error(open_native):
+    with pytest.raises(ValueError, match="cannot read the values"):
+        open_native().compile(lambda x: x * x.sum().item())(mx.ones(2))
+
+
+def test_every_plain_definition_runs_in_a_recorded_program(open_native):
+    class Plain(Backend):
+        name, find_device = "plain", None
+
+        def __getattribute__(self, name):
+            method = super().__getattribute__(name)
+            return native.compile(method) if name in traced else method
+
+    native = open_native()
+    traced = {"attention", "cached_attention", "store_keys_values", "wkv4", "wkv6", "wkv7"}
+    traced |= {"layer_norm", "token_shift", "unfold", "keys_values", "matmul"}
+    for name, case in CASES.items():
+        for actual, expected in case(Bench(Plain())):
+            tolerance = 1e-5 * np.abs(expected).max(initial=1e-3)
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, err_msg=name)
+
+
+def test_a_pool_is_written_in_place(open_native):
+    backend, x = open_native(), mx.ones((1, 70, 64))
+    pool = backend.new_keys_values(3, 70, 64, 1)
+    addresses = [np.asarray(part).ctypes.data for part in pool]
+    for store in (backend.store_keys_values, backend.compile(backend.store_keys_values)):
+        pool = store(pool, 1, x, x)
+        assert [np.asarray(part).ctypes.data for part in pool] == addresses
 
 
 def _misuses(backend):
@@ -98,6 +138,12 @@ def _misuses(backend):
     yield lambda: backend.attention(z((2, 1, 8)), source)
     yield lambda: backend.attention(z((1, 1, 16)), source)
     yield lambda: backend.attention(x, source, mx.array([1]))
+    for span in ([-1, 1], [1, 1], [0, 3]):
+        yield lambda span=span: backend.attention(x, source, spans=mx.array([span]))
+    pool = backend.new_keys_values(2, 2, 8, 2)
+    yield lambda: backend.store_keys_values(pool, 2, x, x)
+    yield lambda: backend.store_keys_values(pool, -1, x, x)
+    yield lambda: backend.store_keys_values(pool, 0, z((1, 3, 8)), z((1, 3, 8)))
     yield lambda: backend.wkv7(Wkv7Inputs(*[x] * 6), weights, z((1, 2, 4, 5)))
     yield lambda: backend.wkv7(Wkv7Inputs(*[x] * 7), weights, z((1, 2, 4, 4)))
     yield lambda: cached([0, 4], 0)

@@ -10,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from runner.backends.gpu.merging import Gpu
+from runner.backends.tracing import trace_per_signature
 
 PRELUDE = Path(__file__).with_name("emulator.h").read_text()
 
@@ -39,8 +40,8 @@ class Emulated(Gpu):
     def memory(self):
         return 2**28  # or it would raise MLX's cache limit for every later test
 
-    def compile(self, graph):
-        return partial(self.merged, graph)
+    def compile(self, function):
+        return trace_per_signature(function, lambda graph, _: partial(self.merged, graph), 1)
 
     def edit(self, body):
         """Where a test plants a fault."""

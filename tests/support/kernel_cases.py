@@ -142,6 +142,31 @@ def attention_to_chosen_items(bench, time):
     yield y, float64.attention(q, k[items], v[items], 2)
 
 
+@case((1, 2, 64), (8, 1, 72))
+def attention_to_spans(bench, time, heads, size):
+    backend, items, width = bench.backend, [1, 0, 1, 1, 0], heads * size
+    spans = [(0, 150), (149, 150), (63, 65), (70, 128), (5, 131)]
+    q, k, v = bench.array(5, time, width), bench.array(2, 150, width), bench.array(2, 150, width)
+    y = backend.attention(q, backend.keys_values(k, v, heads), mx.array(items), mx.array(spans))
+    q, k, v = exact(q, k, v)
+    for row, (item, (start, end)) in enumerate(zip(items, spans, strict=True)):
+        seen = k[None, item, start:end], v[None, item, start:end]
+        yield y[row : row + 1], float64.attention(q[None, row], *seen, heads)
+
+
+@case((2, 64), (3, 10))
+def attention_to_a_pool(bench, heads, size):
+    backend, width = bench.backend, heads * size
+    q, k, v = bench.array(3, 1, width), bench.array(4, 70, width), bench.array(4, 70, width)
+    pool = backend.new_keys_values(5, 70, width, heads)
+    pool = backend.store_keys_values(pool, 3, k[:2], v[:2])
+    pool = backend.store_keys_values(pool, 0, k[2:3], v[2:3])
+    pool = backend.store_keys_values(pool, 3, k[3:], v[3:])  # replaces the first
+    y = backend.attention(q, pool, mx.array([4, 0, 3]))
+    q, k, v = exact(q, k, v)
+    yield y, float64.attention(q, k[1:], v[1:], heads)
+
+
 @case((1, 2, 64), (3, 3, 64), (2, 3, 10))
 def cached_attention(bench, batch, heads, size):
     backend, width, time = bench.backend, heads * size, 21
@@ -151,8 +176,24 @@ def cached_attention(bench, batch, heads, size):
     cache = backend.new_cache(batch * 24, width)
     for start, end in [(0, 17), (17, 17), (17, 18), (18, 19), (19, 21)]:
         new = (x[:, start:end] for x in (q, k, v))
-        y, cache = backend.cached_attention(*new, heads, cache, slots, mx.array([start]))
+        y, cache = backend.cached_attention(*new, heads, cache, slots, mx.array([start] * batch))
         yield y, expected[:, start:end]
+
+
+@case((1,), (3,))
+def cached_attention_at_different_positions(bench, time):
+    backend, starts = bench.backend, [9, 0, 20, 9]
+    q, k, v = (bench.array(4, 24, 128) for _ in range(3))
+    expected = float64.attention(*exact(q, k, v), 2, causal=True)
+    slots = mx.array(bench.random.permutation(96).astype(np.int32).reshape(4, 24))
+    cache = backend.new_cache(96, 128)
+    for row, start in enumerate(starts):
+        past = (x[row : row + 1, :start] for x in (q, k, v))
+        y, cache = backend.cached_attention(*past, 2, cache, slots[row : row + 1], mx.array([0]))
+    rows, new = np.c_[:4], np.c_[starts] + np.arange(time)
+    tokens = (x[mx.array(rows), mx.array(new)] for x in (q, k, v))
+    y, cache = backend.cached_attention(*tokens, 2, cache, slots, mx.array(starts))
+    yield y, expected[rows, new]
 
 
 @case((1, 1, 64), (2, 5, 37), (1, 0, 8))

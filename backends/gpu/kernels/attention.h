@@ -16,7 +16,7 @@ const int team = thread_id / LANES, part = thread_id % LANES * 8;
 const int head = block % HEADS * SIZE, column = head + part;
 
 #if CACHED
-const int past = start[0], count = past + token % time + 1;
+const int past = start[row], count = past + token % time + 1;
 const long first_key = long(row) * time - past;
 if (thread_id < SIZE) {
   DEVICE STORED* own = (DEVICE STORED*)storage + long(slots[row * length + count - 1]) * 2 * WIDTH;

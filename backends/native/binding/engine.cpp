@@ -31,10 +31,31 @@ mx::Shape with_last(mx::Shape shape, Size size) {
   return shape;
 }
 
-// A packed (outputs, inputs) matrix for each item and head.
-mx::Shape blocks_shape(int items, int heads, int outputs, int inputs) {
-  return {items, heads, int(divide_up(outputs, kBlock)), inputs, kBlock};
-}
+// The sizes of packed keys and values: two arrays with a packed matrix for each item and head.
+struct KeysValuesLayout {
+  int items, heads, length, head;
+  bool half;
+
+  // The layout that `keys` and `values` must have, if they serve sequences of this width.
+  static KeysValuesLayout of(const mx::array& keys, const mx::array& values, Size width) {
+    require(keys.ndim() == 5 && values.ndim() == 5, "keys and values must come from keys_values");
+    return {keys.shape(0), keys.shape(1), values.shape(3), head_size(width, keys.shape(1)),
+            keys.dtype() == mx::float16};
+  }
+
+  mx::Dtype dtype() const { return half ? mx::float16 : mx::float32; }
+  mx::Shape keys() const { return {items, heads, int(divide_up(length, kBlock)), head, kBlock}; }
+  mx::Shape values() const { return {items, heads, int(divide_up(head, kBlock)), length, kBlock}; }
+
+  KeysValues at(void* keys, void* values) const {
+    return {half ? Format::kFloat16 : Format::kFloat32,
+            heads,
+            length,
+            head,
+            static_cast<std::byte*>(keys),
+            static_cast<std::byte*>(values)};
+  }
+};
 
 void require_indices(const int32_t* indices, Size count, Size limit) {
   require(std::all_of(indices, indices + count, [&](Size i) { return 0 <= i && i < limit; }),
@@ -153,43 +174,59 @@ Arrays Engine::token_shift(const mx::array& x, const mx::array& previous,
 Arrays Engine::keys_values(const mx::array& keys, const mx::array& values, int heads,
                            bool half) const {
   const Sequences size = sequences_of(keys);
-  const int batch = size.batch, time = size.time, head = head_size(size.width, heads);
-  const Format format = half ? Format::kFloat16 : Format::kFloat32;
-  const mx::Dtype dtype = half ? mx::float16 : mx::float32;
+  const KeysValuesLayout to{keys.shape(0), heads, keys.shape(1), head_size(size.width, heads), half};
   Call call;
   const auto k = call.add(keys, keys.shape()), v = call.add(values, keys.shape());
-  const std::vector<Output> outputs = {{blocks_shape(batch, heads, time, head), dtype},
-                                       {blocks_shape(batch, heads, head, time), dtype}};
+  const std::vector<Output> outputs = {{to.keys(), to.dtype()}, {to.values(), to.dtype()}};
   return call.schedule(outputs, [=, *this](auto in, auto out) {
-    const KeysValues to{format,
-                        heads,
-                        time,
-                        head,
-                        static_cast<std::byte*>(out[0]),
-                        static_cast<std::byte*>(out[1])};
-    kernels->keys_values(*pool, batch, k(in), v(in), to);
+    kernels->keys_values(*pool, size.batch, k(in), v(in), to.at(out[0], out[1]));
+  });
+}
+
+// Left uninitialised, so that items that are never stored take no memory.
+Arrays Engine::new_keys_values(int items, int length, int width, int heads, bool half) const {
+  require(items >= 0 && length >= 0 && width >= 0, "a pool's size cannot be negative");
+  const KeysValuesLayout to{items, heads, length, head_size(width, heads), half};
+  return Call().schedule({{to.keys(), to.dtype()}, {to.values(), to.dtype()}}, [](auto, auto) {});
+}
+
+Arrays Engine::store_keys_values(const mx::array& pool_keys, const mx::array& pool_values, int item,
+                                 const mx::array& keys, const mx::array& values) const {
+  const Sequences size = sequences_of(keys);
+  const auto to = KeysValuesLayout::of(pool_keys, pool_values, size.width);
+  require(item >= 0 && item + size.batch <= to.items, "the items do not fit in the pool");
+  const mx::Shape shape = {keys.shape(0), to.length, keys.shape(2)};
+  Call call;
+  const auto k = call.add(keys, shape), v = call.add(values, shape);
+  const std::vector<Output> outputs = {
+      {to.keys(), to.dtype(), call.add(pool_keys, to.keys(), to.dtype()).index},
+      {to.values(), to.dtype(), call.add(pool_values, to.values(), to.dtype()).index}};
+  return call.schedule(outputs, [=, *this](auto in, auto out) {
+    kernels->keys_values(*pool, size.batch, k(in), v(in), to.at(out[0], out[1]).from_item(item));
   });
 }
 
 mx::array Engine::attention(const mx::array& queries, const mx::array& keys,
-                            const mx::array& values, const MaybeArray& items) const {
+                            const mx::array& values, const MaybeArray& items,
+                            const MaybeArray& spans) const {
   const Sequences size = sequences_of(queries);
-  require(keys.ndim() == 5 && values.ndim() == 5, "keys and values must come from keys_values");
-  const int count = items ? keys.shape(0) : size.batch, heads = keys.shape(1);
-  const int time = values.shape(3), head = head_size(size.width, heads);
-  require(time > 0 || queries.size() == 0, "there is nothing to attend to");
-  const bool half = keys.dtype() == mx::float16;
-  const mx::Dtype dtype = half ? mx::float16 : mx::float32;
+  const auto source = KeysValuesLayout::of(keys, values, size.width);
+  require(items || source.items == size.batch, "expected an item for each row");
+  require(source.length > 0 || queries.size() == 0, "there is nothing to attend to");
   Call call;
   const auto q = call.add(queries, queries.shape());
-  const auto k = call.add<std::byte>(keys, blocks_shape(count, heads, time, head), dtype);
-  const auto v = call.add<std::byte>(values, blocks_shape(count, heads, head, time), dtype);
+  const auto k = call.add<std::byte>(keys, source.keys(), source.dtype());
+  const auto v = call.add<std::byte>(values, source.values(), source.dtype());
   const auto chosen = call.add<const int32_t>(items, {queries.shape(0)}, mx::int32);
+  const auto limits = call.add<const Span>(spans, {queries.shape(0), 2}, mx::int32);
   return call.schedule({{queries.shape()}}, [=, *this](auto in, auto out) {
-    if (chosen(in)) require_indices(chosen(in), size.batch, count);
-    const KeysValues source{
-        half ? Format::kFloat16 : Format::kFloat32, heads, time, head, k(in), v(in)};
-    kernels->attention(*pool, size, q(in), source, chosen(in), floats(out[0]));
+    if (chosen(in)) require_indices(chosen(in), size.batch, source.items);
+    for (Size row = 0; limits(in) && row < size.batch; ++row) {
+      const auto [start, end] = limits(in)[row];
+      require(0 <= start && start < end && end <= source.length, "a span is empty or out of range");
+    }
+    kernels->attention(*pool, size, q(in), source.at(k(in), v(in)), chosen(in), limits(in),
+                       floats(out[0]));
   })[0];
 }
 
@@ -214,16 +251,16 @@ Arrays Engine::cached_attention(const mx::array& queries, const mx::array& keys,
   const int old_keys = call.add(cached_keys, room).index;
   const int old_values = call.add(cached_values, room).index;
   const auto table = call.add<const int32_t>(slots, {queries.shape(0), per_row}, mx::int32);
-  const auto first = call.add<const int32_t>(start, {1}, mx::int32);
+  const auto first = call.add<const int32_t>(start, {queries.shape(0)}, mx::int32);
   const std::vector<Output> outputs = {
       {queries.shape()}, {room, mx::float32, old_keys}, {room, mx::float32, old_values}};
   return call.schedule(outputs, [=, *this](auto in, auto out) {
     if (size.rows() == 0) return;
-    require_indices(first(in), 1, per_row - size.time + 1);
+    require_indices(first(in), size.batch, per_row - size.time + 1);
     for (Size row = 0; row < size.batch; ++row) {
-      require_indices(table(in) + row * per_row, *first(in) + size.time, room[0]);
+      require_indices(table(in) + row * per_row, first(in)[row] + size.time, room[0]);
     }
-    const Cache cache{heads, *first(in), per_row, table(in), floats(out[1]), floats(out[2])};
+    const Cache cache{heads, per_row, first(in), table(in), floats(out[1]), floats(out[2])};
     kernels->cached_attention(*pool, size, q(in), k(in), v(in), cache, floats(out[0]));
   });
 }

@@ -35,8 +35,11 @@ struct Engine {
   Arrays token_shift(const mx::array& x, const mx::array& previous, const Arrays& mixes) const;
 
   Arrays keys_values(const mx::array& keys, const mx::array& values, int heads, bool half) const;
+  Arrays new_keys_values(int items, int length, int width, int heads, bool half) const;
+  Arrays store_keys_values(const mx::array& pool_keys, const mx::array& pool_values, int item,
+                           const mx::array& keys, const mx::array& values) const;
   mx::array attention(const mx::array& queries, const mx::array& keys, const mx::array& values,
-                      const MaybeArray& items) const;
+                      const MaybeArray& items, const MaybeArray& spans) const;
   Arrays new_cache(int slots, int width) const;
   Arrays cached_attention(const mx::array& queries, const mx::array& keys, const mx::array& values,
                           int heads, const mx::array& cached_keys, const mx::array& cached_values,

@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -104,13 +105,20 @@ NB_MODULE(_native, module) {
       .def("unfold", &Engine::unfold)
       .def("token_shift", &Engine::token_shift)
       .def("keys_values", &Engine::keys_values)
-      .def("attention", &Engine::attention, "queries"_a, "keys"_a, "values"_a, "items"_a.none())
+      .def("new_keys_values", &Engine::new_keys_values)
+      .def("store_keys_values", &Engine::store_keys_values)
+      .def("attention", &Engine::attention, "queries"_a, "keys"_a, "values"_a, "items"_a.none(),
+           "spans"_a.none())
       .def("new_cache", &Engine::new_cache)
       .def("cached_attention", &Engine::cached_attention)
       .def("wkv", &Engine::wkv);
 
   nb::class_<Program>(module, "Program")
-      .def(nb::init<const Arrays&, const Arrays&>())
-      .def_static("placeholders", &Program::placeholders)
+      .def(nb::init<const std::function<Arrays(const Arrays&)>&, const Arrays&>())
+      .def_static("signature",
+                  [](const Arrays& inputs) {
+                    const std::string signature = Program::signature(inputs);
+                    return nb::bytes(signature.data(), signature.size());
+                  })
       .def("__call__", &Program::operator());
 }

@@ -62,7 +62,7 @@ void KernelPrimitive::eval_cpu(const Arrays& inputs, Arrays& outputs) {
     } else if (inputs[source].flags().row_contiguous) {
       outputs[i].copy_shared_buffer(inputs[source]);
     } else {
-      throw std::invalid_argument("a cache must come from new_cache");
+      throw std::invalid_argument("a cache or a pool must come from new_cache or new_keys_values");
     }
     out.push_back(outputs[i].data<std::byte>());
     encoder.add_temporary(outputs[i]);  // an output that nobody wants is still written

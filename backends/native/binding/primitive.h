@@ -24,6 +24,7 @@ struct Output {
 struct Operation {
   std::vector<Output> outputs;
   std::function<void(void* const* inputs, void* const* outputs)> run;
+  bool is_fused = false;  // a program's run of kernels, which holds the graph's working memory
 };
 
 class KernelPrimitive : public mx::Primitive {

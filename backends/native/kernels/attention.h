@@ -49,20 +49,24 @@ void keys_values(Pool& pool, Size batch, const float* keys, const float* values,
 
 // Up to kRows queries of one head; `stride` is that of both `queries` and `y`.
 inline void attend(const float* queries, Size stride, Size rows, const Matrix& keys,
-                   const Matrix& values, Pass pass, float* y) {
-  const Size time = keys.outputs, size = keys.inputs;
-  const Size pitch = round_up(time, kBlock) + 16;  // so that rows fall in different cache sets
+                   const Matrix& values, Span span, Pass pass, float* y) {
+  // Keys are packed in blocks, so scores are computed from the start of the span's first block.
+  const Size size = keys.inputs, length = span.end - span.start, skipped = span.start % kBlock;
+  // 16 more is room for a last whole vector, and puts the rows in different cache sets.
+  const Size pitch = round_up(skipped + length, kBlock) + 16;
   auto* scores = reinterpret_cast<float*>(scratch(Scratch::kTask, rows * pitch * sizeof(float)));
-  for (Size at = 0; at < time; at += kBlock) {
-    multiply(queries, stride, rows, keys, at / kBlock, pass, scores + at, pitch);
+  for (Size at = 0; at < skipped + length; at += kBlock) {
+    multiply(queries, stride, rows, keys, (span.start + at) / kBlock, pass, scores + at, pitch);
   }
+  scores += skipped;
   Floats shares[kRows];
   for (Size row = 0; row < rows; ++row) {
-    shares[row] = exponentiate(scores + row * pitch, time, 1 / __builtin_sqrtf(size));
+    shares[row] = exponentiate(scores + row * pitch, length, 1 / __builtin_sqrtf(size));
   }
   for (Size first = 0; first < size; first += kBlock) {
     alignas(kLine) float sums[kRows * kBlock];
-    multiply(scores, pitch, rows, values, first / kBlock, pass, sums, kBlock);
+    const Matrix visible = values.slice(first / kBlock, span.start, length);
+    multiply(scores, pitch, rows, visible, 0, pass, sums, kBlock);
     for (Size row = 0; row < rows; ++row) {
       each_vector(min(kBlock, size - first), [&](Size at, Size n) {
         store(y + row * stride + first + at, load(sums + row * kBlock + at) * shares[row], n);
@@ -79,7 +83,7 @@ inline Size count_repeats(const int32_t* items, Size count) {
 }
 
 void attention(Pool& pool, Sequences in, const float* queries, const KeysValues& source,
-               const int32_t* items, float* y) {
+               const int32_t* items, const Span* spans, float* y) {
   const Size parts = divide_up(in.time, kTaskRows);
   const Pass pass{0, in.time <= kRows};  // one tile of queries finds nothing in cache
   // Neighbouring tasks read neighbouring heads, or the same one if they are beams of one window.
@@ -88,11 +92,12 @@ void attention(Pool& pool, Sequences in, const float* queries, const KeysValues&
     const Size unit = task / parts, head = unit / beams % source.heads;
     const Size row = unit / beams / source.heads * beams + unit % beams;
     const Size from = (items ? items[row] : row) * source.heads + head;
+    const Span span = spans ? spans[row] : Span{0, int32_t(source.time)};
     const Size start = task % parts * kTaskRows, end = min(start + kTaskRows, in.time);
     for (Size t = start; t < end; t += kRows) {
       const Size offset = (row * in.time + t) * in.width + head * source.head_size;
       attend(queries + offset, in.width, min(kRows, end - t), source.keys_of(from),
-             source.values_of(from), pass, y + offset);
+             source.values_of(from), span, pass, y + offset);
     }
   });
 }
@@ -101,8 +106,9 @@ void cached_attention(Pool& pool, Sequences in, const float* queries, const floa
                       const float* values, const Cache& cache, float* y) {
   const Size width = in.width, size = width / cache.heads;
   const auto slots_of = [&](Size row) { return cache.slots + row / in.time * cache.slots_per_row; };
+  const auto position = [&](Size row) { return cache.start[row / in.time] + row % in.time; };
   for (Size row = 0; row < in.rows(); ++row) {
-    const Size to = slots_of(row)[cache.start + row % in.time] * width;
+    const Size to = slots_of(row)[position(row)] * width;
     std::memcpy(cache.keys + to, keys + row * width, width * sizeof(float));
     std::memcpy(cache.values + to, values + row * width, width * sizeof(float));
   }
@@ -112,7 +118,7 @@ void cached_attention(Pool& pool, Sequences in, const float* queries, const floa
   pool.run(in.rows() * parts, [&](Size task) {
     const Size row = task / parts, first = task % parts * heads * size;
     const Size count = min(heads, cache.heads - first / size);
-    const Size time = cache.start + row % in.time + 1, pitch = round_up(time, kLanes);
+    const Size time = position(row) + 1, pitch = round_up(time, kLanes);
     const int32_t* slots = slots_of(row);
     const float* query = queries + row * width + first;
     float* out = y + row * width + first;

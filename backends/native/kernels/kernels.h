@@ -44,6 +44,10 @@ struct Matrix {
   }
   constexpr Size bytes() const { return divide_up(outputs, kBlock) * block_bytes(); }
   constexpr std::byte* block(Size index) const { return data + index * block_bytes(); }
+  // One block of a dense matrix, cut down to `count` inputs from `first` on.
+  constexpr Matrix slice(Size index, Size first, Size count) const {
+    return {format, kBlock, count, 0, block(index) + first * kBlock * bits_of(format) / 8};
+  }
 };
 
 // Unpacked, row-major values in one of the float formats.
@@ -85,6 +89,10 @@ struct KeysValues {
   constexpr Matrix values_of(Size head) const {
     return nth({format, head_size, time, 0, values}, head);
   }
+  // The items from `item` on.
+  constexpr KeysValues from_item(Size item) const {
+    return {format, heads, time, head_size, keys_of(item * heads).data, values_of(item * heads).data};
+  }
 
  private:
   static constexpr Matrix nth(Matrix first, Size index) {
@@ -93,9 +101,15 @@ struct KeysValues {
   }
 };
 
+// The positions from `start` up to, but not including, `end`.
+struct Span {
+  int32_t start, end;
+};
+
 // Row i's token at position t is in row slots[i][t] of `keys` and `values`.
 struct Cache {
-  Size heads, start, slots_per_row;
+  Size heads, slots_per_row;
+  const int32_t* start;  // each row's first new position
   const int32_t* slots;
   float *keys, *values;
 };
@@ -131,7 +145,7 @@ struct Kernels {
                       Size count, float* last);
   void (*keys_values)(Pool&, Size batch, const float* keys, const float* values, const KeysValues&);
   void (*attention)(Pool&, Sequences, const float* queries, const KeysValues&, const int32_t* items,
-                    float* y);
+                    const Span* spans, float* y);
   void (*cached_attention)(Pool&, Sequences, const float* queries, const float* keys,
                            const float* values, const Cache&, float* y);
   void (*wkv4)(Pool&, Sequences, const Wkv&);

@@ -116,14 +116,21 @@ struct Bench {
     packed.values = room(in.batch * heads * packed.values_of(0).bytes());
     const float *q = input(size, -4, 4), *k = input(source), *v = input(source);
     kernels.keys_values(pool, in.batch, k, v, packed);
-    kernels.attention(pool, in, q, packed, nullptr, result("attention", size));
+    kernels.attention(pool, in, q, packed, nullptr, nullptr, result("attention", size));
+    std::vector<Span> spans;
+    for (Size row = 0; row < in.batch; ++row) {
+      spans.push_back({int32_t((row * 60 + 63) % keys), int32_t(keys)});
+    }
+    kernels.attention(pool, in, q, packed, nullptr, spans.data(), result("spans", size));
 
     const Size past = 5, cells = in.batch * (past + in.time);
     std::vector<int32_t> slots(cells);
     std::iota(slots.rbegin(), slots.rend(), 0);
+    std::vector<int32_t> start(in.batch);
+    std::iota(start.rbegin(), start.rend(), past - in.batch + 1);
     const Cache cache{heads,
-                      past,
                       past + in.time,
+                      start.data(),
                       slots.data(),
                       input(cells * in.width),
                       input(cells * in.width)};
