@@ -60,8 +60,8 @@ class Backend(ABC):
     # Whether a decoding loop should queue the next step before it reads this step's token.
     runs_ahead: ClassVar[bool] = False
     # Prompt tokens to read at once: a CPU's stay in its caches, and a GPU's fill it.
-    piece_length: ClassVar[int] = 256
-    _most_kept: ClassVar[int] = 0  # MLX has one limit for the whole process
+    prefill_chunk_size: ClassVar[int] = 256
+    _process_cache_limit: ClassVar[int] = 0  # MLX has one limit for the whole process
 
     def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
         self.precision = self.precisions[0] if precision == "auto" else precision
@@ -74,8 +74,8 @@ class Backend(ABC):
         self.bits = {"int8": 8, "int4": 4}.get(self.precision)
         self.dtype = mx.float32  # of the arithmetic
         # Left alone, MLX on a GPU or a Mac keeps freed arrays of every size until memory is full.
-        Backend._most_kept = max(Backend._most_kept, self.kept_memory())
-        mx.set_cache_limit(Backend._most_kept)
+        Backend._process_cache_limit = max(Backend._process_cache_limit, self.buffer_cache_limit())
+        mx.set_cache_limit(Backend._process_cache_limit)
 
     @classmethod
     @abstractmethod
@@ -86,7 +86,7 @@ class Backend(ABC):
         """Bytes that weights may take."""
         return host.usable_memory()
 
-    def kept_memory(self) -> int:
+    def buffer_cache_limit(self) -> int:
         """Bytes of freed arrays for MLX to reuse, since fresh pages fault one by one."""
         return 96 << 20
 

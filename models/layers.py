@@ -48,7 +48,7 @@ class Linear(Layer):
         return self.backend.linear(x, self.projection, gate, residual)
 
 
-def together(layers: Sequence[Linear], inputs: Sequence[mx.array]) -> list[mx.array]:
+def grouped_linear(layers: Sequence[Linear], inputs: Sequence[mx.array]) -> list[mx.array]:
     """Each layer on its own input, in one launch where the backend can."""
     return layers[0].backend.linears(inputs, [layer.projection for layer in layers])
 

@@ -22,7 +22,7 @@ class Stock(Backend):
     precisions = ("float16", "bfloat16", "float32", "int8", "int4")
     xp: ClassVar[Any] = mx
     runs_ahead = True
-    piece_length = 2048
+    prefill_chunk_size = 2048
     # The entry of `mx.device_info` that says how many bytes a process can have.
     memory_entry: ClassVar[str]
 
@@ -33,7 +33,7 @@ class Stock(Backend):
     def memory(self) -> int:
         return int(mx.device_info(mx.Device(self.device))[self.memory_entry])
 
-    def kept_memory(self) -> int:
+    def buffer_cache_limit(self) -> int:
         return self.memory() // 4
 
     def map_batch(self, graph: Graph, x: mx.array) -> mx.array:

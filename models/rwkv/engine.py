@@ -67,7 +67,7 @@ class Engine:
         self.capacity = capacity
         self._network = network
         self._backend = network.backend
-        self._piece = network.backend.piece_length
+        self._piece = network.backend.prefill_chunk_size
         self._countable = np.ones(network.vocabulary, np.float32)
         self._countable[tokenizer.spared] = 0
         self._rows: list[Row] = []

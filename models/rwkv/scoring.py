@@ -35,7 +35,7 @@ def score(network: RwkvNetwork, prompt: Sequence[int], start: RwkvState | None) 
     if len(ids) < 2:
         raise UsageError("a text needs two tokens to be scored, or one after a loaded state")
     backend, xp = network.backend, network.backend.xp
-    piece = min(backend.piece_length, MAX_PIECE)
+    piece = min(backend.prefill_chunk_size, MAX_PIECE)
     state, total = starting_state(network, start), 0.0
     for first in range(0, len(ids) - 1, piece):
         window = ids[first : first + piece + 1]

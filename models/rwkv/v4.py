@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from runner.backends.types import Wkv4Weights
 from runner.models.builder import Builder
-from runner.models.layers import together
+from runner.models.layers import grouped_linear
 from runner.models.rwkv.blocks import TimeMix
 
 
@@ -31,6 +31,6 @@ class TimeMix4(TimeMix):
         self, x: mx.array, residual: mx.array, shift: mx.array, state: mx.array, carry: None
     ) -> tuple[mx.array, mx.array, mx.array, None]:
         mixed, shift = self.backend.token_shift(x, shift, self.mixes)
-        r, k, v = together([self.receptance, self.key, self.value], mixed)
+        r, k, v = grouped_linear([self.receptance, self.key, self.value], mixed)
         y, state = self.backend.wkv4(r, k, v, self.weights, state)
         return self.output(y, residual=residual), shift, state, None

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from runner.backends.types import Wkv6Inputs, Wkv6Weights
 from runner.models.builder import Builder
-from runner.models.layers import together
+from runner.models.layers import grouped_linear
 from runner.models.rwkv.blocks import TimeMix, count_heads, matrix_state
 
 
@@ -49,6 +49,6 @@ class TimeMix5(TimeMix):
     ) -> tuple[mx.array, mx.array, mx.array, None]:
         mixed, w, shift = self.shifted(x, shift)
         layers = [self.receptance, self.key, self.value] + ([self.gate] if self.gate else [])
-        r, k, v, *gate = together(layers, mixed)
+        r, k, v, *gate = grouped_linear(layers, mixed)
         y, state = self.backend.wkv6(Wkv6Inputs(r, w, k, v, *gate), self.weights, state)
         return self.output(y, residual=residual), shift, state, None

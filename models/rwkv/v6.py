@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 
 from runner.models.builder import Builder
-from runner.models.layers import Linear, together
+from runner.models.layers import Linear, grouped_linear
 from runner.models.rwkv.blocks import low_rank
 from runner.models.rwkv.v5 import TimeMix5
 
@@ -39,6 +39,6 @@ class TimeMix6(TimeMix5):
 
     def shifted(self, x: mx.array, shift: mx.array) -> tuple[list[mx.array], mx.array, mx.array]:
         probe, _ = self.backend.token_shift(x, shift, self.mixes)
-        mixes = together(self.mix_up, together(self.mix_down, probe * len(_ORDER)))
+        mixes = grouped_linear(self.mix_up, grouped_linear(self.mix_down, probe * len(_ORDER)))
         (w, k, v, r, g), shift = self.backend.token_shift(x, shift, mixes)
         return [r, k, v, g], self.decay_up(self.decay_down(w)), shift

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from runner.backends.types import Wkv7Inputs, Wkv7Weights
 from runner.models.builder import Builder
-from runner.models.layers import together
+from runner.models.layers import grouped_linear
 from runner.models.rwkv.blocks import TimeMix, count_heads, low_rank, matrix_state
 
 
@@ -55,8 +55,8 @@ class TimeMix7(TimeMix):
         up = [self.w2, self.a2, self.g2]
         if carry is not None:
             mixed, down, up = [*mixed, mixed[2]], [*down, self.v1], [*up, self.v2]
-        r, k, v, *narrow = together(down, mixed)
-        w, a, gate, *v_mix = together(up, narrow)
+        r, k, v, *narrow = grouped_linear(down, mixed)
+        w, a, gate, *v_mix = grouped_linear(up, narrow)
         inputs = Wkv7Inputs(r, w, k, v, a, gate, carry, *v_mix)
         y, state = self.backend.wkv7(inputs, self.weights, state)
         return self.output(y, residual=residual), shift, state, v if carry is None else carry

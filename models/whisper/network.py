@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from runner.backends.types import KeysValues, KvCache
 from runner.models.builder import Builder
-from runner.models.layers import Conv1d, Layer, together
+from runner.models.layers import Conv1d, Layer, grouped_linear
 from runner.weights.whisper import HEAD_SIZE
 
 AUDIO_POSITIONS = 1500  # 30 s, one every 20 ms
@@ -28,7 +28,7 @@ class Attention(Layer):
         self.out = builder.linear("out", width, width)
 
     def project(self, x: mx.array) -> list[mx.array]:
-        return together([self.query, self.key, self.value], [x, x, x])
+        return grouped_linear([self.query, self.key, self.value], [x, x, x])
 
 
 class Block(Layer):
@@ -95,7 +95,7 @@ class DecoderBlock(Block):
 
     def listen(self, features: mx.array) -> KeysValues:
         cross = self.cross_attn
-        keys, values = together([cross.key, cross.value], [features, features])
+        keys, values = grouped_linear([cross.key, cross.value], [features, features])
         return cross.backend.keys_values(keys, values, cross.heads)
 
     def __call__(

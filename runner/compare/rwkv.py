@@ -186,7 +186,7 @@ def _pieces(
     network: RwkvNetwork, ids: list[int], state: State, most: int = 1 << 30
 ) -> Iterator[tuple[mx.array, State]]:
     """The features and the state after each piece of a text."""
-    piece = min(network.backend.piece_length, most)
+    piece = min(network.backend.prefill_chunk_size, most)
     for first in range(0, len(ids), piece):
         features, state = network(np.array([ids[first : first + piece]]), state)
         mx.eval(state)

@@ -63,7 +63,7 @@ class Server:
         self._http = uvicorn.Server(config)
         # Each batch size has buffers of its own sizes, so a server fills whatever cache it has.
         backend = loaded[0]._network.backend
-        self._cache_limit = min(backend.kept_memory(), backend.memory() // 32)
+        self._cache_limit = min(backend.buffer_cache_limit(), backend.memory() // 32)
         # asyncio warns of each write to a client that has just hung up.
         logging.getLogger("asyncio").setLevel(logging.ERROR)
 

@@ -6,7 +6,7 @@ import runner
 from runner.backends import accelerate, open_backend
 from runner.backends.base import Backend
 from runner.backends.types import Wkv7Inputs, Wkv7Weights
-from runner.models.layers import LayerNorm, Linear, together
+from runner.models.layers import LayerNorm, Linear, grouped_linear
 from runner.weights.quantize import dense, quantize
 from support.kernel_cases import CASES, Bench, exact
 
@@ -45,7 +45,7 @@ def test_inputs_that_only_start_at_one_address_are_rounded_apart(open_native):
     bench = Bench(open_native("int8"))
     layers = [Linear(bench.backend, bench.host(8, width)) for width in (64, 256)]
     x = bench.array(1, 1, 256)
-    np.testing.assert_array_equal(together(layers, [x[..., :64], x])[1], layers[1](x))
+    np.testing.assert_array_equal(grouped_linear(layers, [x[..., :64], x])[1], layers[1](x))
 
 
 def test_float32_weights_are_halved_only_where_that_loses_nothing(open_native):

@@ -59,7 +59,7 @@ def test_one_seed_gives_one_text_on_every_backend_whatever_ran_before(model):
 def test_a_prompt_is_read_in_bounded_pieces_with_the_same_result(backend, monkeypatch):
     model, prompt = shared_model(backend), "abcdefghij" * 3
     whole = tokens(model.generate(prompt, temperature=0, max_tokens=3))
-    monkeypatch.setattr(model._network.backend, "piece_length", 8)
+    monkeypatch.setattr(model._network.backend, "prefill_chunk_size", 8)
     shapes = watch_reads(model, monkeypatch)
     assert tokens(model.generate(prompt, temperature=0, max_tokens=3)) == whole
     assert shapes == [(1, 8), (1, 8), (1, 8), (1, 5), (1, 1), (1, 1), (1, 1)]
@@ -80,7 +80,7 @@ def test_a_steady_batch_neither_slices_nor_joins_its_state(model, monkeypatch):
 
 
 def test_each_row_of_a_batch_equals_its_prompt_run_alone(model, monkeypatch):
-    monkeypatch.setattr(model._network.backend, "piece_length", 8)
+    monkeypatch.setattr(model._network.backend, "prefill_chunk_size", 8)
     stop = chr(next(t for t in tokens(model.generate("x", max_tokens=9))[1:] if t < 128))
     requests = [
         ("a long prompt, of several pieces", {"max_tokens": 9, **PENALTIES}),
@@ -111,7 +111,7 @@ def test_a_finished_rows_place_is_refilled_while_the_others_go_on(monkeypatch):
 
 def test_a_long_prompt_does_not_hold_up_a_short_one(monkeypatch):
     model = shared_model("cpu")
-    monkeypatch.setattr(model._network.backend, "piece_length", 4)
+    monkeypatch.setattr(model._network.backend, "prefill_chunk_size", 4)
     short, long = model.generate("ab", max_tokens=2), model.generate("a" * 400)
     running = model._new_engine(2)
     long._join(running)
@@ -193,7 +193,7 @@ def test_the_score_is_the_sum_of_each_tokens_log_probability(model, monkeypatch)
 
 def test_a_long_prompt_takes_no_more_memory_than_a_short_one(monkeypatch):
     model, peaks = runner.Rwkv(Checkpoint("x", tiny_weights(layers=1)), backend_for("auto")), []
-    monkeypatch.setattr(model._network.backend, "piece_length", 32)
+    monkeypatch.setattr(model._network.backend, "prefill_chunk_size", 32)
     for length in (100, 1000):
         mx.reset_peak_memory()
         before = mx.get_active_memory()

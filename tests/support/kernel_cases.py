@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from runner.backends import types
-from runner.models.layers import Conv1d, LayerNorm, Linear, together
+from runner.models.layers import Conv1d, LayerNorm, Linear, grouped_linear
 from support import float64
 
 CASES = {}
@@ -105,7 +105,7 @@ def linears(bench, batch, time):
     first = bench.array(batch, time, 64)
     inputs, names = [first, first, bench.array(batch, time, 24)], ["none", "tanh", "sigmoid"]
     layers = [Linear(bench.backend, w, None, name) for w, name in zip(weights, names, strict=True)]
-    for y, x, w, name in zip(together(layers, inputs), inputs, weights, names, strict=True):
+    for y, x, w, name in zip(grouped_linear(layers, inputs), inputs, weights, names, strict=True):
         yield y, float64.ACTIVATIONS[name](exact(x)[0] @ w.T)
 
 

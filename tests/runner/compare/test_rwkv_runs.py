@@ -52,7 +52,7 @@ def test_every_module_is_traced_in_both_stages(model, weights):
 
 
 def test_backends_that_read_a_prompt_in_other_pieces_still_agree(model, monkeypatch):
-    plant(monkeypatch, RunsAhead, piece_length=8)
+    plant(monkeypatch, RunsAhead, prefill_chunk_size=8)
     assert verdict_on(writing(model, "An empty prompt, it is not")).status == "same"
 
 
