@@ -82,3 +82,12 @@ def wkv7(r, w, k, v, a, gate, v_first, v_mix, k_k, k_a, r_k, norm_weight, norm_b
         y[at] = layer_norm(r[at] @ cells, norm_weight[own], norm_bias[own], 64e-5)
         y[at] += (r[at] * r_k[own]) @ key * v[at]
     return y * gate, state
+
+
+def lstm(inputs, weight_hh, h, c):
+    sigmoid, states = ACTIVATIONS["sigmoid"], np.zeros((len(inputs), len(h)))
+    for t, projected in enumerate(inputs):
+        i, f, g, o = np.split(projected + weight_hh @ h, 4)
+        c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
+        states[t] = h = sigmoid(o) * np.tanh(c)
+    return states, h, c
