@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from runner.weights import pickles
 from runner.weights.mapped import Arrays, Lazy, Malformed, MappedFile, byte_count, reading, sizes
 
-MAX_PICKLE_BYTES = 16 << 20  # a tensor takes about 150
-MAX_INFLATION = 100  # weights hardly compress
+MAX_PICKLE_BYTES = 16 << 20  # a tensor's entry takes about 150
+MAX_COMPRESSION_RATIO = 100  # weights hardly compress, so more is a zip bomb
 
 _STORAGES = {
     "BFloat16": ml_dtypes.bfloat16,
@@ -32,7 +32,7 @@ _STORAGES = {
     "Byte": np.uint8,
     "Bool": np.bool_,
 }
-# Under which a training checkpoint, or OpenAI's Whisper, keeps its weights.
+# The keys under which a training checkpoint, or OpenAI's Whisper, keeps its state dict.
 _WRAPPERS = ("model_state_dict", "state_dict", "model", "module")
 _NPY_HEADER = re.compile(
     rb"\{'descr': '[<|]([fiu][248]|[iub]1|V2)', 'fortran_order': (True|False), "
@@ -41,7 +41,7 @@ _NPY_HEADER = re.compile(
 
 
 class _Member:
-    """A file in the archive. `zipfile` would copy it, where it can nearly always be mapped."""
+    """A file in the archive. It is mapped unless it is deflated; `zipfile` would copy it."""
 
     def __init__(self, file: MappedFile, info: zipfile.ZipInfo) -> None:
         magic, *lengths = struct.unpack("<4s22xHH", file.read(info.header_offset, 30))
@@ -49,7 +49,11 @@ class _Member:
         self.size, self.stored_size = info.file_size, info.compress_size
         self.deflated = info.compress_type != zipfile.ZIP_STORED
         file.check(self.start, self.stored_size)
-        most = self.stored_size * MAX_INFLATION + (1 << 16) if self.deflated else self.stored_size
+        most = (
+            self.stored_size * MAX_COMPRESSION_RATIO + (1 << 16)
+            if self.deflated
+            else self.stored_size
+        )
         if magic != b"PK\3\4" or self.size > most:
             raise Malformed("the archive is damaged")
 

@@ -44,7 +44,7 @@ class Snapshot:
     def fetch(self, file: str) -> Path:
         if (self.folder / file).is_file():
             return self.folder / file
-        _need_network(f"{self.repo}:{file}", self.offline)
+        _require_online(f"{self.repo}:{file}", self.offline)
         from runner.weights import hub_client
 
         return hub_client.download(self.repo, self.commit, file)
@@ -69,7 +69,7 @@ def cached(repo: str, revision: str | None, offline: bool) -> Iterator[Snapshot]
 
 def latest(repo: str, revision: str | None, offline: bool) -> tuple[Snapshot, set[str]]:
     """Ask the Hub for the revision's commit and files, and remember them."""
-    _need_network(repo, offline)
+    _require_online(repo, offline)
     from runner.weights import hub_client
 
     revision = revision or "main"
@@ -78,17 +78,17 @@ def latest(repo: str, revision: str | None, offline: bool) -> tuple[Snapshot, se
         raise ModelError(f"cannot fetch {repo}: {constants.ENDPOINT} does not answer as a Hub")
     files = [file for file in files if isinstance(file, str) and is_inside(file)]
     storage = _storage(repo)
-    notes = {storage / _LISTINGS / commit: "\n".join(files)}
+    records = {storage / _LISTINGS / commit: "\n".join(files)}
     if revision == "main":
         history = storage / _LISTINGS / "main"
-        notes[history] = "\n".join(dict.fromkeys([*_text(history).split(), commit]))
+        records[history] = "\n".join(dict.fromkeys([*_text(history).split(), commit]))
     if revision != commit:
-        notes[storage / "refs" / revision] = commit
+        records[storage / "refs" / revision] = commit
     # If the cache cannot be written, a download will say so; what is there can still be read.
     with suppress(OSError, OutputError):
         # The Hub's tools take a ref with no snapshot folder for a damaged cache.
         (storage / "snapshots" / commit).mkdir(parents=True, exist_ok=True)
-        for path, text in notes.items():
+        for path, text in records.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(path) as file:
                 file.write(text.encode())
@@ -115,7 +115,7 @@ def _text(path: Path) -> str:
         return ""
 
 
-def _need_network(what: str, offline: bool) -> None:
+def _require_online(what: str, offline: bool) -> None:
     if is_offline(offline):
         cause = "--offline" if offline else "HF_HUB_OFFLINE"
         raise ModelError(f"{what} is not downloaded yet; run once without {cause}")

@@ -16,13 +16,13 @@ from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_downlo
 from runner.errors import ModelError
 
 LISTING_TIMEOUT_S = 10  # a file's requests get HF_HUB_DOWNLOAD_TIMEOUT, also 10 s by default
-RETRY_WAITS_S = (1.0, 3.0)  # after "busy" answers
+RETRY_WAITS_S = (1.0, 3.0)  # after HTTP 408, 429 or 5xx
 MAX_RETRY_AFTER_S = 15  # a longer wait that the Hub asks for is reported instead
 
 Result = TypeVar("Result")
 
 
-class _Busy(Exception):
+class _Retryable(Exception):
     def __init__(self, status: int, retry_after: str) -> None:
         self.status = status
         self.wait = int(retry_after) if retry_after.isdecimal() else 0
@@ -34,31 +34,35 @@ class _NoProgress(Exception):
 
 def list_files(repo: str, revision: str) -> tuple[str, list[str]]:
     """The commit that a revision names, and its files."""
-    info = _ask(repo, LISTING_TIMEOUT_S, lambda: HfApi().model_info(repo, revision=revision))
+    info = _request_with_retries(
+        repo, LISTING_TIMEOUT_S, lambda: HfApi().model_info(repo, revision=revision)
+    )
     return str(info.sha), [file.rfilename for file in info.siblings or []]
 
 
 def download(repo: str, commit: str, file: str) -> Path:
     """Fetch a file into the cache, where it appears only once it is whole."""
     timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-    path = _ask(f"{repo}:{file}", timeout, lambda: hf_hub_download(repo, file, revision=commit))
+    path = _request_with_retries(
+        f"{repo}:{file}", timeout, lambda: hf_hub_download(repo, file, revision=commit)
+    )
     return Path(path)
 
 
-def _ask(what: str, timeout: float, request: Callable[[], Result]) -> Result:
+def _request_with_retries(what: str, timeout: float, request: Callable[[], Result]) -> Result:
     waits = list(RETRY_WAITS_S)
     while True:
         try:
-            with _bounded(timeout):
+            with _limit_client_retries(timeout):
                 return request()
-        except Exception as error:  # the client's have no common base
-            if not (isinstance(error, _Busy) and waits and error.wait <= MAX_RETRY_AFTER_S):
-                raise ModelError(f"cannot fetch {what}: {_explain(error)}") from error
+        except Exception as error:  # the client's errors have no common base
+            if not (isinstance(error, _Retryable) and waits and error.wait <= MAX_RETRY_AFTER_S):
+                raise ModelError(f"cannot fetch {what}: {_describe_error(error)}") from error
             time.sleep(max(waits.pop(0), error.wait))
 
 
 @contextmanager
-def _bounded(timeout: float) -> Iterator[None]:
+def _limit_client_retries(timeout: float) -> Iterator[None]:
     """Cut short the client's own retries on this thread, which can last many minutes.
 
     It still resumes a broken download for as long as each attempt gets further.
@@ -77,7 +81,7 @@ def _bounded(timeout: float) -> Iterator[None]:
     def after(response: Any) -> None:
         status = response.status_code
         if threading.get_ident() == thread and (status in (408, 429) or status >= 500):
-            raise _Busy(status, response.headers.get("Retry-After", ""))
+            raise _Retryable(status, response.headers.get("Retry-After", ""))
 
     hooks = get_session().event_hooks
     hooks["request"].append(before)
@@ -89,15 +93,15 @@ def _bounded(timeout: float) -> Iterator[None]:
         hooks["response"].remove(after)
 
 
-def _explain(error: BaseException) -> str:
+def _describe_error(error: BaseException) -> str:
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
     log_in = "set HF_TOKEN or run `hf auth login`"
     match error:
-        case _Busy(status=429):
+        case _Retryable(status=429):
             when = f"in {error.wait} s" if error.wait else "later"
             return f"the Hub is limiting requests (HTTP 429). Try again {when}, or {log_in}."
-        case _Busy():
+        case _Retryable():
             return f"the Hub is failing (HTTP {error.status}). Try again later."
         case _NoProgress():
             return "the download stalled or kept breaking off. Check the connection and try again."

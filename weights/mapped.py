@@ -1,4 +1,4 @@
-"""Tensors that stay in their file until they are used."""
+"""Memory-mapped tensors, which stay in their file until they are used."""
 
 import math
 import mmap
@@ -55,7 +55,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 class MappedFile:
-    """A file in the address space. It costs memory only where an array of it is alive and read."""
+    """A memory-mapped file. Only the pages that a live array has read are resident."""
 
     def __init__(self, path: Path) -> None:
         if path.exists() and not path.is_file():

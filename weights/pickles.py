@@ -20,18 +20,18 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": (
 
 def load(data: bytes, allowed: Mapping[str, object], persistent: Callable[[Any], object]) -> Any:
     """`allowed` stands in for `module.name` imports, and `persistent` for outside objects."""
-    machine = _Machine(allowed, persistent)
+    unpickler = _Unpickler(allowed, persistent)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of bad escapes in a damaged name
             for opcode, argument, _ in pickletools.genops(data):
-                machine.step(opcode.name, argument)
-        return machine.stack.pop()
+                unpickler.step(opcode.name, argument)
+        return unpickler.stack.pop()
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
         raise Malformed("its list of tensors is damaged") from error
 
 
-class _Machine:
+class _Unpickler:
     def __init__(self, allowed: Mapping[str, object], persistent: Callable[[Any], object]) -> None:
         self.allowed = allowed
         self.persistent = persistent

@@ -27,8 +27,8 @@ Makers = dict[str, Callable[[], Tensor]]
 _USE_ORIGINAL = "use the checkpoint that it was made from"
 _GGUF = f"it is a GGUF file, for llama.cpp; {_USE_ORIGINAL}"
 _CTRANSLATE = f"it is a CTranslate2 file, for faster-whisper; {_USE_ORIGINAL}"
-# By how the file starts.
-_FOREIGN = {
+# Magic bytes, and why such a file cannot be read.
+_UNSUPPORTED_FORMATS = {
     b"GGUF": _GGUF,
     b"lmgg": f"it is a GGML file, for whisper.cpp; {_USE_ORIGINAL}",
     b"fmgg": f"it is a GGML file, for rwkv.cpp; {_USE_ORIGINAL}",
@@ -75,7 +75,7 @@ def read_published(source: Source, family: Family | None) -> Published:
             f"reads format {FORMAT_VERSION}; upgrade runner, or convert the model again"
         )
     if not source.downloaded:
-        _spare_download(source, config, family)
+        _check_before_download(source, config, family)
     arrays, extras = _read_weights(source)
     tensors, bits = _join_quantized(source.name, arrays, config.get("quantization"))
     return Published(source, tensors, {**extras, **config}, bits)
@@ -98,7 +98,7 @@ def read_json(path: Path | None) -> dict[str, Any]:
 
 
 def read_file(path: Path) -> tuple[Arrays, Mapping[str, Any]]:
-    """One file's tensors and plain values. The format is told by content, not by name."""
+    """One file's tensors and plain values. The format is detected from the content."""
     with reading(path):
         file = MappedFile(path)
         start = file.read(0, min(file.size, 32))
@@ -108,12 +108,16 @@ def read_file(path: Path) -> tuple[Arrays, Mapping[str, Any]]:
             return archives.read(path)
         if start[8:9] == b"{":
             return safetensors.read(path)[0], {}
-        known = (reason for magic, reason in _FOREIGN.items() if start.startswith(magic))
+        known = (
+            reason for magic, reason in _UNSUPPORTED_FORMATS.items() if start.startswith(magic)
+        )
         raise Malformed(next(known, "it is not a safetensors, torch or npz checkpoint"))
 
 
-def _spare_download(source: Source, config: Mapping[str, Any], family: Family | None) -> None:
-    """Refuse gigabytes that plainly are something else. Once they are here, tensors decide."""
+def _check_before_download(
+    source: Source, config: Mapping[str, Any], family: Family | None
+) -> None:
+    """Refuse a wrong model by its config, to save the download. Later, the tensors decide."""
     if source.weights.endswith(".gguf"):
         raise ModelError(f"cannot read {source.name}: {_GGUF}")
     if source.weights == "model.bin" and "suppress_ids" in config:
@@ -166,7 +170,7 @@ def _join_quantized(model: str, arrays: Arrays, settings: Any) -> tuple[Lazy[Ten
                 f"{model} is quantised in a way that runner cannot read "
                 f"({name[:80]} is {tensor.dtype}); {_USE_ORIGINAL}"
             )
-    # In a mixed model, the widest: narrower layers lose little by it, where wider ones would.
+    # A mixed model runs at its largest bit width, so that no layer is requantised to fewer bits.
     return Lazy(makers), max(widths, default=None)
 
 

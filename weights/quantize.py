@@ -1,4 +1,4 @@
-"""MLX's affine quantisation: each run of weights in a row is `scale * level + bias`."""
+"""MLX's affine quantisation: each group of weights in a row is `scale * level + bias`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -36,7 +36,7 @@ def can_quantize(shape: tuple[int, ...]) -> bool:
 
 
 def quantize(matrix: NDArray[Any], bits: int) -> Quantized:
-    """Spread each group's levels evenly from its least weight to its greatest; 4 or 8 bits."""
+    """Min-max quantisation of each group, rounding to nearest; 4 or 8 bits."""
     top = np.float32(2**bits - 1)
     groups = matrix.astype(np.float32, order="C").reshape(len(matrix), -1, GROUP)
     low, high = groups.min(axis=-1), groups.max(axis=-1)

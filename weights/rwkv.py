@@ -59,8 +59,8 @@ _NATIVE = re.compile(
     r"(att|ffn)\.(x_\w|time_(mix|maa)_\w\d?)|"
     r"att\.([wavg][012]|k_k|k_a|r_k|time_(decay(_w[12])?|first|faaaa)))"
 )
-# Part of a tensor's name, and what a checkpoint that has it is.
-_LOOK_ALIKES = {
+# Part of a tensor's name, and the variant that it identifies.
+_UNSUPPORTED_VARIANTS = {
     "qkv.": "RWKV-7b, which adds attention layers",
     ".s_emb": "RWKV-7a, which adds DeepEmbed layers",
     ".self_attn.": "a hybrid of RWKV and a transformer such as Qwen",
@@ -81,7 +81,7 @@ def open_rwkv(model: str | Path, revision: str | None = None, offline: bool = Fa
 
 
 def as_rwkv(published: Published) -> Checkpoint:
-    _refuse_look_alikes(published)
+    _refuse_unsupported(published)
     published.require("rwkv")
     tensors = Lazy(_native(published))
     if _is_web_rwkv(tensors):
@@ -108,7 +108,7 @@ def neox_tokenizer(offline: bool = False) -> Path:
         ) from error
 
 
-def _refuse_look_alikes(published: Published) -> None:
+def _refuse_unsupported(published: Published) -> None:
     names = list(published.tensors)
     if published.family == "whisper":
         return
@@ -119,7 +119,7 @@ def _refuse_look_alikes(published: Published) -> None:
             "is already converted by the rwkv package (it has a _strategy); use the original .pth"
         )
     if published.family or any("time_" in name or name.endswith(".r_k") for name in names):
-        for mark, kind in _LOOK_ALIKES.items():
+        for mark, kind in _UNSUPPORTED_VARIANTS.items():
             if any(mark in name for name in names):
                 raise published.refusal(f"is {kind}; runner runs plain RWKV 4, 5, 6 and 7")
 
@@ -140,7 +140,7 @@ def _from_fla(makers: Makers) -> Makers:
     for name, make in makers.items():
         if name.endswith(".att.x_x"):  # older files stack the six mixes
             for row, letter in enumerate("rwkvag"):
-                native[name[:-1] + letter] = partial(_sixth, make, row)
+                native[name[:-1] + letter] = partial(_unstacked_mix, make, row)
         else:
             native[name] = partial(_transposed, make) if _FLA_LOW_RANK.fullmatch(name) else make
     return native
@@ -150,7 +150,7 @@ def _transposed(make: Callable[[], Tensor]) -> Tensor:
     return dense(make()).T
 
 
-def _sixth(make: Callable[[], Tensor], row: int) -> Tensor:
+def _unstacked_mix(make: Callable[[], Tensor], row: int) -> Tensor:
     values = dense(make()).reshape(-1)
     return values[row * values.size // 6 : (row + 1) * values.size // 6]
 

@@ -1,6 +1,6 @@
 """The safetensors format: a JSON header, then each tensor's bytes.
 
-Its own library would copy each tensor out of the file, where this maps it.
+Tensors are memory-mapped. The safetensors library would copy each one out of the file.
 """
 
 import json

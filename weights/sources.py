@@ -1,4 +1,4 @@
-"""From what `--model` says to the files of one checkpoint."""
+"""Resolves `--model` to the files of one checkpoint."""
 
 import difflib
 import os
@@ -20,9 +20,9 @@ USUAL_NAMES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-# Those we cannot read are here too, to be refused by name.
+# Unsupported formats are listed too, so that the error can name the format.
 _SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".npz", ".st", ".gguf")
-_MOST_LISTED = 40
+_MAX_LISTED = 40
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def wrong_family(name: str, found: Family, wanted: Family) -> ModelError:
 
 
 def locate(model: str, revision: str | None, offline: bool, family: Family | None) -> Source:
-    """A short name comes before a local path, and that before a Hub repo."""
+    """Tries `model` as a short name, then as a local path, then as a Hub repo."""
     owner = next((key for key, names in SHORT_NAMES.items() if model in names), None)
     if owner and family and owner != family and not os.path.exists(model):  # noqa: PTH110
         raise wrong_family(model, owner, family)
@@ -112,7 +112,7 @@ def _on_hub(name: str, repo: str, file: str, revision: str | None, offline: bool
 
 
 def _candidates(files: Set[str], within: str) -> list[str]:
-    """What may be meant by a file, a subfolder, or "" for the whole folder."""
+    """The checkpoints that `within` may name: it is a file, a subfolder, or "" for the root."""
     if within in files:
         return [within]
     prefix = f"{within.rstrip('/')}/" if within else ""
@@ -136,7 +136,7 @@ def _only(name: str, found: list[str], prefix: str) -> str:
 
 
 def _listing(files: list[str], prefix: str) -> str:
-    lines = [prefix + file for file in files[:_MOST_LISTED]]
-    if len(files) > _MOST_LISTED:
-        lines.append(f"and {len(files) - _MOST_LISTED} more")
+    lines = [prefix + file for file in files[:_MAX_LISTED]]
+    if len(files) > _MAX_LISTED:
+        lines.append(f"and {len(files) - _MAX_LISTED} more")
     return "".join(f"\n  {line}" for line in lines)

@@ -17,9 +17,9 @@ from runner.weights.renaming import rename
 from runner.weights.sources import locate
 
 HEAD_SIZE = 64  # in every size of Whisper
-_TIMES = 1501  # timestamp tokens, which end the vocabulary
+_TIMESTAMP_TOKENS = 1501  # they end the vocabulary
 
-# By the size of the vocabulary: the repos that share a tokenizer.
+# For each vocabulary size, the repos that share its tokenizer.
 _TOKENIZERS = {
     size: tuple(f"openai/whisper-{name}" for name in names)
     for size, names in {
@@ -92,11 +92,11 @@ def _renamed(published: Published) -> Makers:
     else:
         makers = rename(makers, _OPENAI)
     for name in {"encoder.conv1.weight", "encoder.conv2.weight"} & makers.keys():
-        makers[name] = partial(_taps_before_inputs, makers[name])
+        makers[name] = partial(_channels_last, makers[name])
     return makers
 
 
-def _taps_before_inputs(make: Callable[[], Tensor]) -> Tensor:
+def _channels_last(make: Callable[[], Tensor]) -> Tensor:
     """torch stores (outputs, inputs, 3) and MLX (outputs, 3, inputs)."""
     weight = dense(make())
     return weight.swapaxes(1, 2) if weight.shape[2:] == (3,) else weight
@@ -128,7 +128,7 @@ def _heads_exist(heads: object, tensors: Mapping[str, Tensor], width: int) -> bo
 
 def _find_tokenizer(published: Published, vocabulary: int, offline: bool) -> Path:
     own = published.source.companion("tokenizer.json")
-    if own and _fits(own, vocabulary):
+    if own and _tokenizer_matches(own, vocabulary):
         return own
     problem = "has a tokenizer.json that does not fit it" if own else "has no tokenizer.json"
     if vocabulary not in _TOKENIZERS:
@@ -142,8 +142,8 @@ def _find_tokenizer(published: Published, vocabulary: int, offline: bool) -> Pat
         raise published.refusal(f"{problem}, and OpenAI's is not at hand:\n{error}") from error
 
 
-def _fits(tokenizer: Path, vocabulary: int) -> bool:
-    """Judged by the last special token. The megabytes of merges after it are left unparsed."""
+def _tokenizer_matches(tokenizer: Path, vocabulary: int) -> bool:
+    """Checks the last special token's id, without parsing the megabytes of merges after it."""
     with reading(tokenizer), tokenizer.open("rb") as file:
         text = file.read(min(tokenizer.stat().st_size, MAX_JSON_BYTES)).decode("latin-1")
     start = re.search(r'"added_tokens"\s*:\s*', text)
@@ -153,4 +153,8 @@ def _fits(tokenizer: Path, vocabulary: int) -> bool:
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError, StopIteration):
         return False
     # A fine-tune may have added or pruned tokens.
-    return last + 1 + _TIMES == vocabulary if vocabulary in _TOKENIZERS else last < vocabulary
+    return (
+        last + 1 + _TIMESTAMP_TOKENS == vocabulary
+        if vocabulary in _TOKENIZERS
+        else last < vocabulary
+    )

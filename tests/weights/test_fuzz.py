@@ -84,7 +84,7 @@ def sample(request, tmp_path):
     return path
 
 
-def test_damaged_bytes(sample, tmp_path):
+def test_a_file_with_damaged_bytes_loads_or_is_refused(sample, tmp_path):
     def attempt(draw):
         (tmp_path / "damaged").write_bytes(damage_bytes(sample.read_bytes(), draw))
         read_whole(tmp_path / "damaged")
@@ -93,7 +93,7 @@ def test_damaged_bytes(sample, tmp_path):
 
 
 @pytest.mark.parametrize("protocol", [2, 4])
-def test_a_damaged_pickle_in_a_sound_archive(tmp_path, protocol):
+def test_a_damaged_pickle_in_a_valid_archive_loads_or_is_refused(tmp_path, protocol):
     with zipfile.ZipFile(DATA / f"views-protocol{protocol}.pt") as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
 
@@ -106,7 +106,7 @@ def test_a_damaged_pickle_in_a_sound_archive(tmp_path, protocol):
     fuzz(attempt)
 
 
-def test_odd_values_in_a_safetensors_header(tmp_path):
+def test_a_safetensors_header_with_odd_values_loads_or_is_refused(tmp_path):
     entry = {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]}
     header = {"__metadata__": {"a": "b"}, "a": entry, "b": entry}
 
@@ -118,7 +118,7 @@ def test_odd_values_in_a_safetensors_header(tmp_path):
     fuzz(attempt)
 
 
-def test_odd_values_in_a_folders_json_files(tmp_path):
+def test_a_folder_with_odd_json_values_loads_or_is_refused(tmp_path):
     source = write_whisper(tmp_path / "source", width=64, layers=1)
     folder = runner.convert(source, tmp_path / "model", precision="int4", backend="cpu")
     (folder / "model.safetensors").rename(folder / "part")
@@ -142,7 +142,7 @@ def test_odd_values_in_a_folders_json_files(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::runner.RunnerWarning")
 @pytest.mark.parametrize("kind", [*RWKV_VERSIONS, "whisper"])
-def test_missing_and_misshapen_tensors(tmp_path, kind):
+def test_a_model_with_missing_or_misshapen_tensors_loads_or_is_refused(tmp_path, kind):
     backend = open_backend("cpu")
     if kind == "whisper":
         write_whisper(tmp_path, width=64, layers=1)

@@ -26,7 +26,7 @@ STAGES = {"listing": "GET /api/models", "metadata": "HEAD .*pth", "download": "G
 
 @pytest.fixture
 def waits(hub, monkeypatch):
-    """The pauses asked for, none of them taken."""
+    """Records each sleep, and skips it."""
     asked = []
     monkeypatch.setattr("time.sleep", asked.append)
     hub.publish(REPO, {"a.pth": PTH})
@@ -34,7 +34,7 @@ def waits(hub, monkeypatch):
 
 
 @pytest.fixture
-def impatient(monkeypatch):
+def short_timeouts(monkeypatch):
     monkeypatch.setattr(hub_client, "LISTING_TIMEOUT_S", 0.5)
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.5)
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**9)  # must not matter
@@ -131,7 +131,7 @@ def test_a_run_that_stopped_between_files_is_finished_by_the_next(hub):
     ("status", "message"),
     [(401, "HF_TOKEN"), (403, "HTTP 403"), (404, "HTTP 404"), (429, "HTTP 429"), (500, "HTTP 500")],
 )
-def test_a_lasting_refusal_is_one_clear_line_after_little_waiting(
+def test_a_persistent_http_error_is_reported_in_one_line_after_few_retries(
     hub, waits, stage, status, message
 ):
     hub.fail(status, STAGES[stage])
@@ -143,13 +143,13 @@ def test_a_lasting_refusal_is_one_clear_line_after_little_waiting(
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("status", [429, 500, 503])
-def test_a_passing_failure_is_retried(hub, waits, stage, status):
+def test_a_transient_failure_is_retried(hub, waits, stage, status):
     hub.fail(status, STAGES[stage], times=2, headers={"Retry-After": 2})
     assert fetched() == PTH.read_bytes()
     assert waits == [2, 3]
 
 
-def test_a_long_rate_limit_is_reported_and_not_sat_out(hub, waits):
+def test_a_long_rate_limit_is_reported_without_waiting(hub, waits):
     hub.fail(429, STAGES["download"], headers={"Retry-After": 300})
     with pytest.raises(ModelError, match="Try again in 300 s"):
         fetched()
@@ -160,7 +160,9 @@ def test_a_long_rate_limit_is_reported_and_not_sat_out(hub, waits):
     ("fault", "stage"),
     [*(("stall", stage) for stage in STAGES), ("freeze", "download"), ("cut", "download")],
 )
-def test_a_stall_or_a_cut_ends_after_two_tries_at_most(hub, waits, impatient, fault, stage):
+def test_a_stalled_or_dropped_connection_fails_after_two_tries_at_most(
+    hub, waits, short_timeouts, fault, stage
+):
     hub.fail(fault, STAGES[stage])
     with pytest.raises(ModelError, match=r"^cannot fetch acme/model.*Check the connection.*$"):
         fetched()
@@ -168,13 +170,13 @@ def test_a_stall_or_a_cut_ends_after_two_tries_at_most(hub, waits, impatient, fa
     check_cache_recovers(hub)
 
 
-def test_a_download_cut_short_goes_on_from_where_it_stopped(hub, waits, monkeypatch):
+def test_an_interrupted_download_resumes(hub, waits, monkeypatch):
     monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1024)
     hub.fail("cut", STAGES["download"], times=4)
     assert fetched() == PTH.read_bytes()
 
 
-def test_an_unreachable_hub_is_named(hub, impatient, monkeypatch):
+def test_an_unreachable_hub_is_named(hub, short_timeouts, monkeypatch):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{deaf.getsockname()[1]}")
@@ -203,7 +205,7 @@ def test_a_cache_that_cannot_be_written_is_named(hub, waits):
         fetched()
 
 
-def test_a_missing_repo_a_missing_revision_and_a_gate_are_told_apart(hub, waits):
+def test_a_missing_repo_a_missing_revision_and_a_gated_repo_have_different_errors(hub, waits):
     with pytest.raises(ModelError, match="no such repo"):
         fetched("acme/absent")
     with pytest.raises(ModelError, match="no such revision"):

@@ -205,7 +205,7 @@ ONE = np.ones((2, 2), np.float32)
         ({"transformer.wte.weight": ONE}, "not a checkpoint of RWKV"),
     ],
 )
-def test_look_alikes_are_refused_by_name(tmp_path, tensors, named):
+def test_unsupported_rwkv_variants_are_refused_by_name(tmp_path, tensors, named):
     with pytest.raises(ModelError, match=named):
         open_rwkv(write_torch(tmp_path / "model.pth", tensors))
 
@@ -242,7 +242,7 @@ def test_another_kind_of_model_is_refused_before_its_weights_are_fetched(hub, ki
     assert hub.downloads() == {"config.json"}
 
 
-def test_a_whisper_model_is_sent_to_its_own_command(hub, tmp_path):
+def test_opening_whisper_as_rwkv_names_the_right_command(hub, tmp_path):
     for model in (write_whisper(tmp_path), DATA / "transformers-whisper", "tiny"):
         with pytest.raises(ModelError, match="use `runner whisper`"):
             open_rwkv(model)

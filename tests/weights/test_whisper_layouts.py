@@ -133,7 +133,7 @@ def test_an_openai_pt_loads_and_finds_its_tokenizer(hub, tmp_path):
         ("weights.safetensors", mx.float16),
     ],
 )
-def test_what_mlx_saved_loads(hub, tmp_path, backend_name, file, dtype):
+def test_a_checkpoint_that_mlx_saved_loads(hub, tmp_path, backend_name, file, dtype):
     tensors = {name: value.astype(dtype) for name, value in as_mlx(random_whisper()).items()}
     tensors["alignment_heads"] = mx.array([[1, 0], [1, 1]])
     if file.endswith(".npz"):
@@ -187,7 +187,7 @@ def test_a_quantised_mlx_model_computes_with_the_weights_mlx_would(
         ({"quantization": {"bits": 4, "group_size": 32, "mode": "mxfp4"}}, "affine"),
     ],
 )
-def test_quantisation_that_cannot_be_followed_is_refused(tmp_path, config, message):
+def test_unsupported_quantisation_is_refused(tmp_path, config, message):
     write_quantized(tmp_path, 4, 64)
     write_json(tmp_path / "config.json", config)
     with pytest.raises(ModelError, match=message):
@@ -195,7 +195,7 @@ def test_quantisation_that_cannot_be_followed_is_refused(tmp_path, config, messa
 
 
 @pytest.mark.parametrize("size", STANDARD)
-def test_a_missing_or_misfit_tokenizer_is_replaced_by_the_right_one(hub, tmp_path, size):
+def test_a_missing_or_mismatched_tokenizer_is_replaced_by_the_right_one(hub, tmp_path, size):
     for vocabulary, name in STANDARD.items():
         hub.publish(f"openai/whisper-{name}", {"tokenizer.json": b"%d" % vocabulary})
     safetensors.write(tmp_path / "model.safetensors", with_vocabulary(size))
@@ -230,6 +230,6 @@ def test_an_adapter_is_refused_by_name(tmp_path):
 
 
 @pytest.mark.parametrize("model", [DATA / "rwkv7.pth", DATA / "transformers-rwkv4", "demo"])
-def test_an_rwkv_model_is_sent_to_its_own_command(model):
+def test_opening_rwkv_as_whisper_names_the_right_command(model):
     with pytest.raises(ModelError, match="use `runner rwkv`"):
         open_whisper(model)
