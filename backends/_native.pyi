@@ -39,6 +39,7 @@ class Engine:
     def quantize(
         self, rows: _Host, source: Format, words: _Host, scales: _Host, biases: _Host, to: Format, /
     ) -> None: ...
+    def lstm(self, weight: PackedMatrix, inputs: _Host, state: _Host, states: _Host, /) -> None: ...
     def linears(
         self,
         inputs: Sequence[array],

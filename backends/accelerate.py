@@ -61,6 +61,19 @@ def _build() -> str:
     return chosen
 
 
+def open_engine(threads: int) -> "_native.Engine":
+    """The kernels and a thread pool. Raises BackendError if they are not installed."""
+    engine: _native.Engine = _extension().Engine(_build(), threads)
+    return engine
+
+
+def as_byte_rows(weight: NDArray[Any]) -> tuple[NDArray[np.uint8], "_native.Format"]:
+    """A matrix as the kernels take it, with no copy if it is contiguous and in a type they read."""
+    if weight.dtype.name not in ("float16", "bfloat16") or not weight.dtype.isnative:
+        weight = weight.astype(np.float32, copy=False)
+    return np.ascontiguousarray(weight).view(np.uint8), _extension().Format[weight.dtype.name]
+
+
 @dataclass(frozen=True, eq=False)
 class _Packed(Matrix):
     packed: "_native.PackedMatrix" = field(kw_only=True)
@@ -76,7 +89,7 @@ class Accelerate(Backend):
     def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
         super().__init__(precision, threads)
         self._module = _extension()
-        self._engine: _native.Engine = self._module.Engine(_build(), self.threads)
+        self._engine = open_engine(self.threads)
         # Decoding reads all keys and values for every token, so quantised precisions halve them.
         self._half_keys_values = self.bits is not None
 
@@ -94,22 +107,16 @@ class Accelerate(Backend):
 
         return trace_per_signature(function, record, _MAX_PROGRAMS, program_type.signature)
 
-    def _rows(self, weight: NDArray[Any]) -> tuple[NDArray[np.uint8], "_native.Format"]:
-        """The weight as rows of bytes, with no copy where it can be read as it lies."""
-        if weight.dtype.name not in ("float16", "bfloat16") or not weight.dtype.isnative:
-            weight = weight.astype(np.float32, copy=False)
-        return np.ascontiguousarray(weight).view(np.uint8), self._module.Format[weight.dtype.name]
-
     def quantize(self, weight: NDArray[Any], bits: int) -> Quantized:
         outputs, inputs = weight.shape
         words = np.empty((outputs, inputs * bits // 32), np.uint32)
         scales, biases = np.empty((2, outputs, inputs // GROUP), np.uint16)
         target = self._module.Format[f"int{bits}"]
-        self._engine.quantize(*self._rows(weight), words, scales, biases, target)
+        self._engine.quantize(*as_byte_rows(weight), words, scales, biases, target)
         return Quantized(words, scales.view(np.float16), biases.view(np.float16), bits)
 
     def pack_dense(self, weight: NDArray[Any]) -> Matrix:
-        packed = self._engine.pack(*self._rows(weight))
+        packed = self._engine.pack(*as_byte_rows(weight))
         return _Packed(weight.shape[0], weight.shape[1], (), packed=packed)
 
     def pack_quantized(self, weight: Quantized) -> Matrix:
@@ -124,7 +131,7 @@ class Accelerate(Backend):
         packed = self._engine.pack_quantized(words, scales, biases, stored)
         return _Packed(*weight.shape, (), weight.bits, weight.group, packed=packed)
 
-    def _bound(self, projection: Projection) -> Any:
+    def _native_projection(self, projection: Projection) -> Any:
         matrix, bias, activation = projection
         assert isinstance(matrix, _Packed), "the matrix was packed by another backend"
         return matrix.packed, bias, self._module.Activation[activation]
@@ -136,12 +143,14 @@ class Accelerate(Backend):
         gate: mx.array | None = None,
         residual: mx.array | None = None,
     ) -> mx.array:
-        return self._engine.linears([x], [self._bound(projection)], gate, residual)[0]
+        return self._engine.linears([x], [self._native_projection(projection)], gate, residual)[0]
 
     def linears(
         self, inputs: Sequence[mx.array], projections: Sequence[Projection]
     ) -> list[mx.array]:
-        return self._engine.linears(inputs, [self._bound(each) for each in projections], None, None)
+        return self._engine.linears(
+            inputs, [self._native_projection(each) for each in projections], None, None
+        )
 
     def unfold(self, x: mx.array, taps: int, stride: int) -> mx.array:
         return self._engine.unfold(x, taps, stride)

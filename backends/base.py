@@ -59,7 +59,7 @@ class Backend(ABC):
     xp: ClassVar[Any] = np
     # Whether a decoding loop should queue the next step before it reads this step's token.
     runs_ahead: ClassVar[bool] = False
-    # Prompt tokens to read at once: a CPU's stay in its caches, and a GPU's fill it.
+    # Prompt tokens in one pass: few enough to stay in a CPU's caches, or enough to fill a GPU.
     prefill_chunk_size: ClassVar[int] = 256
     _process_cache_limit: ClassVar[int] = 0  # MLX has one limit for the whole process
 
@@ -73,7 +73,7 @@ class Backend(ABC):
         self.threads = host.thread_count(threads)
         self.bits = {"int8": 8, "int4": 4}.get(self.precision)
         self.dtype = mx.float32  # of the arithmetic
-        # Left alone, MLX on a GPU or a Mac keeps freed arrays of every size until memory is full.
+        # With no limit, MLX on a GPU or a Mac caches freed buffers until memory is full.
         Backend._process_cache_limit = max(Backend._process_cache_limit, self.buffer_cache_limit())
         mx.set_cache_limit(Backend._process_cache_limit)
 
@@ -87,7 +87,7 @@ class Backend(ABC):
         return host.usable_memory()
 
     def buffer_cache_limit(self) -> int:
-        """Bytes of freed arrays for MLX to reuse, since fresh pages fault one by one."""
+        """Bytes of freed buffers that MLX may keep for reuse, which saves page faults."""
         return 96 << 20
 
     # Running
@@ -112,7 +112,7 @@ class Backend(ABC):
         return function
 
     def map_batch(self, graph: Graph, x: mx.array) -> mx.array:
-        """`graph(x)[0]` for a graph with large activations: a CPU takes an item at a time."""
+        """`graph(x)[0]` in micro-batches, to bound its activations. A CPU's are of one item."""
         items = []
         for index in range(x.shape[0]):
             items.append(graph(x[index : index + 1])[0])
@@ -121,6 +121,7 @@ class Backend(ABC):
 
     def for_sampling(self, logits: mx.array) -> Any:
         """float32 logits as an `xp` array: NumPy's on a CPU, where stock MLX is not vectorised."""
+        mx.eval(logits)  # NumPy would drop a kernel's error, such as a MemoryError
         return np.asarray(logits)
 
     # Weights
@@ -179,7 +180,7 @@ class Backend(ABC):
     def linears(
         self, inputs: Sequence[mx.array], projections: Sequence[Projection]
     ) -> list[mx.array]:
-        """Independent `linear`s over equally many rows, which a backend may run as one."""
+        """A grouped linear: independent layers on equally many rows, which may run as one."""
         return [self.linear(*pair) for pair in zip(inputs, projections, strict=True)]
 
     def conv1d(
@@ -194,7 +195,7 @@ class Backend(ABC):
         return self.linear(self.unfold(x, taps, stride), projection, residual=residual)
 
     def unfold(self, x: mx.array, taps: int, stride: int) -> mx.array:
-        """Every `stride`th frame beside its neighbours: (batch, time / stride, taps * width)."""
+        """im2col: (batch, time / stride, taps * width), each frame beside its neighbours."""
         padded = mx.pad(x, [(0, 0), (taps // 2, taps // 2), (0, 0)])
         frames = [padded[:, tap : tap + x.shape[1] : stride] for tap in range(taps)]
         return mx.concatenate(frames, axis=-1)
@@ -301,7 +302,7 @@ class Backend(ABC):
     def token_shift(
         self, x: mx.array, previous: mx.array, mixes: Sequence[mx.array]
     ) -> tuple[list[mx.array], mx.array]:
-        """For each mix, every token moved that far towards the one before; and the last token.
+        """For each mix, `lerp(x, x one step earlier, mix)`; and the last token, as the state.
 
         `previous` (batch, width) comes before the first token. A mix is (width,) or a sequence.
         """

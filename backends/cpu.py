@@ -1,4 +1,4 @@
-"""The reference backend: the plain definitions, in float32."""
+"""The reference backend: the plain definitions in float32, with NumPy's matrix products."""
 
 import mlx.core as mx
 import numpy as np
@@ -18,7 +18,7 @@ class Cpu(Backend):
     def matmul(self, a: mx.array, b: mx.array) -> mx.array:
         # NumPy's BLAS is tuned everywhere, while MLX's is 70 times slower on Linux. NumPy also
         # multiplies each item of a batch on its own, so an item cannot depend on the others.
-        with host.blas_threads(self.threads), np.errstate(all="ignore"):
+        with host.blas_threads(self.threads):
             return mx.array(np.asarray(a) @ np.asarray(b))
 
     # The plain definitions mask what a row cannot see, so that they can be traced. Nothing is

@@ -1,8 +1,9 @@
 """What the operating system lets this process use."""
 
+import ctypes
 import math
 import os
-import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -29,8 +30,21 @@ def _cgroups() -> list[Path]:
     return [_CGROUP / folder for folder in (own, *own.parents)]
 
 
+def _sysctl(name: str) -> int:
+    """A macOS kernel setting, or 0 if this version has none of that name."""
+    value = ctypes.c_int(0)
+    size = ctypes.c_size_t(ctypes.sizeof(value))
+    arguments = name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
+    return 0 if ctypes.CDLL(None).sysctlbyname(*arguments) else value.value
+
+
 def usable_cores() -> int:
-    """The cores in the affinity mask, or fewer under a container's CPU quota."""
+    """The cores in the affinity mask, or fewer under a container's CPU quota.
+
+    On Apple silicon, the performance cores: each product would wait for an efficiency core.
+    """
+    if sys.platform == "darwin" and (cores := _sysctl("hw.perflevel0.physicalcpu")):
+        return cores
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     quotas = [_words(group / "cpu.max") for group in _cgroups()]
@@ -51,6 +65,15 @@ def thread_count(asked: int | None) -> int:
     return asked
 
 
+def limit_apple_blas(threads: int | None) -> None:
+    """Pass an explicit thread count on to Apple's Accelerate, which threadpoolctl cannot control.
+
+    Accelerate reads the variable once, so call this before NumPy or MLX is imported.
+    """
+    if sys.platform == "darwin" and threads is not None:
+        os.environ["VECLIB_MAXIMUM_THREADS"] = str(thread_count(threads))
+
+
 @cache
 def _blas() -> Any:
     """The controller of NumPy's BLAS threads."""
@@ -62,8 +85,13 @@ def _blas() -> Any:
 
 @contextmanager
 def blas_threads(count: int) -> Iterator[None]:
-    """For NumPy's products, whose last digits vary with the number of threads."""
-    with _blas().limit(limits=count):
+    """The context for NumPy's matrix products, whose last digits vary with the thread count.
+
+    It also silences floating-point warnings: on an M4, older NumPy gives false ones for products.
+    """
+    import numpy as np
+
+    with _blas().limit(limits=count), np.errstate(all="ignore"):
         yield
 
 
@@ -76,8 +104,7 @@ def usable_memory() -> int:
 
 
 def processor_name() -> str:
-    try:
-        with Path("/proc/cpuinfo").open() as lines:
-            return next(row.split(":")[1].strip() for row in lines if row.startswith("model name"))
-    except (OSError, StopIteration):
-        return platform.machine()
+    import mlx.core as mx
+
+    info = mx.device_info(mx.Device(mx.cpu))
+    return str(info["device_name"])

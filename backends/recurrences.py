@@ -80,7 +80,7 @@ def wkv7(inputs: Wkv7Inputs, weights: Wkv7Weights, state: mx.array) -> tuple[mx.
     if v_first is not None and v_mix is not None:
         v = v + (_heads(v_first, state) - v) * _heads(v_mix, state)
     decay = mx.exp(-MAX_DECAY_RATE * w)
-    erase = k * k_k  # the unit key whose old value is taken out of the state
+    erase = k * k_k  # the paper's removal key, normalised next
     erase = erase / mx.maximum(mx.sqrt(mx.square(erase).sum(axis=-1, keepdims=True)), 1e-12)
     k = k * (1 + (a - 1) * k_a)
     steps = []

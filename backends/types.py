@@ -1,4 +1,4 @@
-"""What the kernel interface takes besides arrays."""
+"""The types of the kernel interface."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ Graph = Callable[..., Sequence[mx.array]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 HEAD_NORM_EPS = 64e-5  # of the per-head norm in RWKV 5 to 7; no checkpoint's config states it
-MAX_DECAY_RATE = 0.6065306597126334  # exp(-0.5): RWKV-7 keeps at least exp(-this) a step
+MAX_DECAY_RATE = 0.6065306597126334  # exp(-0.5): RWKV-7's decay is exp(-this * w)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ class KvCache(NamedTuple):
 class Wkv4Weights(NamedTuple):
     """Each is (width,), float32."""
 
-    decay: mx.array  # a step keeps exp(-exp(decay)) of the past
+    decay: mx.array  # the state decays by exp(-exp(decay)) a step
     bonus: mx.array  # added to the current token's key
 
 
@@ -64,7 +64,7 @@ class Wkv6Inputs(NamedTuple):
     """Each is (batch, time, width)."""
 
     r: mx.array
-    w: mx.array  # a step keeps exp(-exp(w)) of the state; (width,) if that never changes
+    w: mx.array  # the state decays by exp(-exp(w)) a step; (width,) if it is constant
     k: mx.array
     v: mx.array
     gate: mx.array | None = None
@@ -82,13 +82,13 @@ class Wkv7Inputs(NamedTuple):
     """Each is (batch, time, width)."""
 
     r: mx.array
-    w: mx.array  # how much to forget, 0 to 1
+    w: mx.array  # the decay rate, 0 to 1
     k: mx.array
     v: mx.array
-    a: mx.array  # how much to overwrite, 0 to 1
+    a: mx.array  # the in-context learning rate, 0 to 1
     gate: mx.array
     v_first: mx.array | None = None  # the first block's `v`
-    v_mix: mx.array | None = None  # how far to move `v` towards it
+    v_mix: mx.array | None = None  # the value residual's gate: `lerp(v, v_first, v_mix)`
 
 
 class Wkv7Weights(NamedTuple):

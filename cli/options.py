@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from runner.backends import BACKENDS, PRECISIONS
+from runner.backends import BACKENDS, PRECISIONS, host
 from runner.cli import terminal
 from runner.errors import OutputError, UsageError
 
@@ -63,6 +63,13 @@ def _chosen_backend(context: click.Context, _: click.Parameter, after: str | Non
     return after or before or os.environ.get("RUNNER_BACKEND") or "auto"
 
 
+def _limit_threads(
+    _context: click.Context, _option: click.Parameter, count: int | None
+) -> int | None:
+    host.limit_apple_blas(count)
+    return count
+
+
 def _hush_downloads(_: click.Context, __: click.Parameter, quiet: bool) -> bool:
     if not terminal.shows_progress(quiet):
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -76,7 +83,9 @@ backend = click.option(
     help="Default: $RUNNER_BACKEND, or the fastest one present.",
 )
 precision = click.option("--precision", type=click.Choice(PRECISIONS), default="auto")
-threads = click.option("--threads", type=int, metavar="N", help="Default: every usable core.")
+threads = click.option(
+    "--threads", type=int, metavar="N", callback=_limit_threads, help="Default: every usable core."
+)
 offline = click.option("--offline", is_flag=True, help="Use only what is already downloaded.")
 seed = click.option(
     "--seed", type=click.IntRange(min=0), default=0, metavar="N", help="Default: 0."

@@ -46,5 +46,5 @@ jobs:
         with:
           python-version: "3.11"
       - run: make lint
-      - run: sudo apt-get update && sudo apt-get install -y g++-aarch64-linux-gnu qemu-user libblas-dev
+      - run: sudo apt-get update && sudo apt-get install -y g++-aarch64-linux-gnu qemu-user libblas-dev llvm
       - run: make kernel-checks

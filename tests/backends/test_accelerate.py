@@ -41,14 +41,14 @@ def test_integer_products_are_exact_on_inputs_that_fit_in_bytes(open_native, bit
     np.testing.assert_allclose(y, expected, atol=1e-6 * np.abs(expected).max())
 
 
-def test_inputs_that_only_start_at_one_address_are_rounded_apart(open_native):
+def test_different_inputs_at_one_address_are_quantised_separately(open_native):
     bench = Bench(open_native("int8"))
     layers = [Linear(bench.backend, bench.host(8, width)) for width in (64, 256)]
     x = bench.array(1, 1, 256)
     np.testing.assert_array_equal(grouped_linear(layers, [x[..., :64], x])[1], layers[1](x))
 
 
-def test_float32_weights_are_halved_only_where_that_loses_nothing(open_native):
+def test_float32_weights_are_stored_in_16_bits_only_if_that_is_lossless(open_native):
     bench = Bench(open_native())
     weight = bench.host(64, 64).astype(np.float16).astype(np.float32)
     assert bench.backend.pack(weight).nbytes == weight.nbytes // 2

@@ -35,7 +35,7 @@ def test_a_float32_product_is_not_rounded_to_tf32(open_any):
 
 
 @pytest.mark.parametrize("activation", float64.ACTIVATIONS)
-def test_an_activation_holds_over_its_whole_range(open_any, activation):
+def test_an_activation_is_accurate_over_its_whole_range(open_any, activation):
     backend = open_any()
     x = np.concatenate([np.linspace(-12, 12, 4001), [-500, -90, 90, 500]]).astype(np.float32)
     with backend.active():
@@ -76,7 +76,7 @@ def test_every_backend_quantises_to_the_same_bits(open_any, bits, dtype):
 
 @pytest.mark.parametrize("precision", ["float32", "int8", "int4"])
 @pytest.mark.parametrize("activation", float64.ACTIVATIONS)
-def test_a_nan_is_passed_on_and_stays_in_its_row(open_any, precision, activation):
+def test_a_nan_propagates_within_its_row_only(open_any, precision, activation):
     bench = Bench(open_any(precision))
     x = bench.host(3, 1, 128).astype(np.float32)
     x[1, 0, 70] = np.nan

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from runner.backends.lstm import lstm, plain_lstm
+from runner.errors import BackendError
 from support import float64
 
 SIZES = [(300, 128), (7, 21), (1, 1), (0, 8)]
@@ -27,6 +28,27 @@ def assert_matches_float64(function, time, size):
 @pytest.mark.parametrize(("time", "size"), SIZES)
 def test_the_plain_lstm_matches_float64(time, size):
     assert_matches_float64(plain_lstm, time, size)
+
+
+@pytest.mark.parametrize(("time", "size"), SIZES)
+def test_the_native_lstm_matches_float64(open_native, monkeypatch, time, size):
+    monkeypatch.delattr("runner.backends.lstm.plain_lstm")
+    assert_matches_float64(lstm, time, size)
+
+
+def test_without_the_kernels_the_plain_lstm_runs(monkeypatch):
+    def missing():
+        raise BackendError("its kernels were not built")
+
+    monkeypatch.setattr("runner.backends.accelerate._extension", missing)
+    np.testing.assert_array_equal(lstm(*problem(5, 8))[0], plain_lstm(*problem(5, 8))[0])
+
+
+def test_the_native_lstm_refuses_sizes_that_differ(open_native):
+    inputs, weight, h, c = problem(3, 8)
+    for arguments in [(inputs[:, 1:], weight, h, c), (inputs, weight[1:], h, c)]:
+        with pytest.raises(ValueError, match="differ in size"):
+            lstm(*arguments)
 
 
 @pytest.mark.parametrize("function", [lstm, plain_lstm])

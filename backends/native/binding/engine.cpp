@@ -63,7 +63,7 @@ void require_indices(const int32_t* indices, Size count, Size limit) {
 }
 
 PackedMatrix allocate(Matrix layout) {
-  auto memory = allocate_lasting(layout.bytes());
+  auto memory = allocate_weights(layout.bytes());
   layout.data = memory.get();
   return {layout, std::move(memory)};
 }
@@ -95,7 +95,8 @@ PackedMatrix Engine::pack_quantized(const Affine& weight, Matrix layout) const {
 
 Arrays Engine::linears(const Arrays& inputs, const std::vector<Projection>& projections,
                        const MaybeArray& gate, const MaybeArray& residual) const {
-  require(!inputs.empty() && inputs.size() == projections.size(), "expected an input a layer");
+  require(!inputs.empty() && inputs.size() == projections.size(),
+          "expected one input for each layer");
   struct Layer {
     PackedMatrix packed;
     Activation activation;
@@ -155,17 +156,18 @@ Arrays Engine::token_shift(const mx::array& x, const mx::array& previous,
   const mx::Shape token = {x.shape(0), x.shape(2)};
   Call call;
   const auto now = call.add(x, x.shape()), before = call.add(previous, token);
-  std::vector<std::pair<Input<const float>, bool>> shares;
+  std::vector<std::pair<Input<const float>, bool>> weights;
   for (const mx::array& mix : mixes) {
     const bool varies = mix.ndim() > 1;
-    shares.emplace_back(call.add(mix, varies ? x.shape() : mx::Shape{x.shape(2)}), varies);
+    weights.emplace_back(call.add(mix, varies ? x.shape() : mx::Shape{x.shape(2)}), varies);
   }
   std::vector<Output> outputs(mixes.size(), {x.shape()});
   outputs.push_back({token});
   return call.schedule(outputs, [=, *this](auto in, auto out) {
     std::vector<Mix> bound;
-    bound.reserve(shares.size());
-    for (const auto& [share, varies] : shares) bound.push_back({share(in), varies, floats(*out++)});
+    bound.reserve(weights.size());
+    for (const auto& [weight, varies] : weights)
+      bound.push_back({weight(in), varies, floats(*out++)});
     kernels->token_shift(*pool, size, now(in), before(in), bound.data(), bound.size(),
                          floats(*out));
   });
@@ -174,7 +176,8 @@ Arrays Engine::token_shift(const mx::array& x, const mx::array& previous,
 Arrays Engine::keys_values(const mx::array& keys, const mx::array& values, int heads,
                            bool half) const {
   const Sequences size = sequences_of(keys);
-  const KeysValuesLayout to{keys.shape(0), heads, keys.shape(1), head_size(size.width, heads), half};
+  const KeysValuesLayout to{keys.shape(0), heads, keys.shape(1), head_size(size.width, heads),
+                            half};
   Call call;
   const auto k = call.add(keys, keys.shape()), v = call.add(values, keys.shape());
   const std::vector<Output> outputs = {{to.keys(), to.dtype()}, {to.values(), to.dtype()}};
@@ -243,24 +246,25 @@ Arrays Engine::cached_attention(const mx::array& queries, const mx::array& keys,
   const Sequences size = sequences_of(queries);
   head_size(size.width, heads);
   require(cached_keys.ndim() == 2 && slots.ndim() == 2, "the cache and the slots have two axes");
-  const mx::Shape room = {cached_keys.shape(0), queries.shape(2)};
+  const mx::Shape cache_shape = {cached_keys.shape(0), queries.shape(2)};
   const int per_row = slots.shape(1);
   Call call;
   const auto q = call.add(queries, queries.shape()), k = call.add(keys, queries.shape());
   const auto v = call.add(values, queries.shape());
-  const int old_keys = call.add(cached_keys, room).index;
-  const int old_values = call.add(cached_values, room).index;
+  const int old_keys = call.add(cached_keys, cache_shape).index;
+  const int old_values = call.add(cached_values, cache_shape).index;
   const auto table = call.add<const int32_t>(slots, {queries.shape(0), per_row}, mx::int32);
   const auto first = call.add<const int32_t>(start, {queries.shape(0)}, mx::int32);
-  const std::vector<Output> outputs = {
-      {queries.shape()}, {room, mx::float32, old_keys}, {room, mx::float32, old_values}};
+  const std::vector<Output> outputs = {{queries.shape()},
+                                       {cache_shape, mx::float32, old_keys},
+                                       {cache_shape, mx::float32, old_values}};
   return call.schedule(outputs, [=, *this](auto in, auto out) {
     if (size.rows() == 0) return;
     require_indices(first(in), size.batch, per_row - size.time + 1);
     for (Size row = 0; row < size.batch; ++row) {
-      require_indices(table(in) + row * per_row, first(in)[row] + size.time, room[0]);
+      require_indices(table(in) + row * per_row, first(in)[row] + size.time, cache_shape[0]);
     }
-    const Cache cache{heads, per_row, first(in), table(in), floats(out[1]), floats(out[2])};
+    const KvCache cache{heads, per_row, first(in), table(in), floats(out[1]), floats(out[2])};
     kernels->cached_attention(*pool, size, q(in), k(in), v(in), cache, floats(out[0]));
   });
 }

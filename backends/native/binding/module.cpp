@@ -8,6 +8,9 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <new>
+#include <string_view>
+
 #include "engine.h"
 #include "program.h"
 
@@ -65,6 +68,30 @@ void quantize(const Engine& engine, Host<const uint8_t> bytes, Format from, Host
   engine.kernels->quantize(*engine.pool, dense, to, affine);
 }
 
+// Updates `h` and `c`, which are the rows of `state`, and writes each step's `h` to `states`.
+void lstm(const Engine& engine, const PackedMatrix& weight, Host<const float> inputs,
+          Host<float> state, Host<float> states) {
+  const size_t time = inputs.shape(0), size = weight.matrix.inputs;
+  require(!is_quantized(weight.matrix.format) && size_t(weight.matrix.outputs) == 4 * size &&
+              inputs.shape(1) == 4 * size && state.shape(0) == 2 && state.shape(1) == size &&
+              states.shape(0) == time && states.shape(1) == size,
+          "the LSTM's weights, inputs and state differ in size");
+  nb::gil_scoped_release unlocked;
+  engine.kernels->lstm(weight.matrix, time, inputs.data(), state.data(), state.data() + size,
+                       states.data());
+}
+
+// Of an exception in a kernel, MLX keeps only the message, and throws that from `mx.eval`. This
+// module shares MLX's nanobind domain, so it can give a failed allocation its type back.
+void restore_memory_error(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::runtime_error& error) {
+    if (std::string_view(error.what()) != std::bad_alloc().what()) throw;
+    PyErr_NoMemory();
+  }
+}
+
 std::vector<std::string> builds() {
   std::vector<std::string> names;
   for (auto build = supported_kernels(); *build; ++build) names.push_back((*build)->name);
@@ -75,6 +102,7 @@ std::vector<std::string> builds() {
 
 NB_MODULE(_native, module) {
   nb::module_::import_("mlx.core");
+  nb::register_exception_translator(restore_memory_error);
   module.def("builds", builds);
 
   nb::enum_<Format>(module, "Format")
@@ -99,6 +127,7 @@ NB_MODULE(_native, module) {
       .def("pack", pack)
       .def("pack_quantized", pack_quantized)
       .def("quantize", quantize)
+      .def("lstm", lstm)
       .def("linears", &Engine::linears, "inputs"_a, "projections"_a, "gate"_a.none(),
            "residual"_a.none())
       .def("layer_norm", &Engine::layer_norm, "x"_a, "weight"_a.none(), "bias"_a.none(), "eps"_a)

@@ -1,6 +1,7 @@
 #include "primitive.h"
 
 #include <cstring>
+#include <new>
 #include <stdexcept>
 
 #include "kernels/memory.h"
@@ -12,7 +13,9 @@ namespace {
 // MLX aligns memory to 8 bytes, which would make every vector straddle two cache lines.
 void allocate_aligned(mx::array& array) {
   mx::array whole(array.shape(), array.dtype(), nullptr, {});
-  whole.set_data(mx::allocator::malloc(array.nbytes() + kLine));
+  auto data = mx::allocator::malloc(array.nbytes() + kLine);
+  if (!data.buffer().ptr()) throw std::bad_alloc();  // MLX's CPU allocator does not check
+  whole.set_data(std::move(data));
   const auto skip = -reinterpret_cast<uintptr_t>(whole.data<std::byte>()) % kLine;
   array.copy_shared_buffer(whole, whole.strides(), whole.flags(), whole.size(),
                            skip / array.itemsize());
@@ -42,6 +45,7 @@ void KernelPrimitive::eval_cpu(const Arrays& inputs, Arrays& outputs) {
   auto& encoder = mx::cpu::get_command_encoder(stream());
   std::vector<void*> in, out;
   std::vector<Gather> gathers;
+  std::vector<Size> result_bytes(outputs.size());  // 0 for an output that is written in place
   for (mx::array input : inputs) {
     if (input.size() == 0) {
       in.push_back(nullptr);
@@ -59,18 +63,25 @@ void KernelPrimitive::eval_cpu(const Arrays& inputs, Arrays& outputs) {
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (const int source = operation->outputs[i].in_place_of; source < 0) {
       allocate_aligned(outputs[i]);
+      result_bytes[i] = outputs[i].nbytes();
     } else if (inputs[source].flags().row_contiguous) {
       outputs[i].copy_shared_buffer(inputs[source]);
     } else {
       throw std::invalid_argument("a cache or a pool must come from new_cache or new_keys_values");
     }
     out.push_back(outputs[i].data<std::byte>());
-    encoder.add_temporary(outputs[i]);  // an output that nobody wants is still written
+    encoder.add_temporary(outputs[i]);  // an unused output is still written
   }
   encoder.dispatch([operation = operation, in = std::move(in), out = std::move(out),
-                    gathers = std::move(gathers)] {
+                    gathers = std::move(gathers), result_bytes = std::move(result_bytes)] {
     for (const Gather& gather : gathers) gather.copy(0, gather.from, gather.to);
-    operation->run(in.data(), out.data());
+    try {
+      operation->run(in.data(), out.data());
+    } catch (...) {
+      // NumPy drops an error that it meets while converting a lazy array. It then finds NaNs.
+      for (size_t i = 0; i < out.size(); ++i) std::memset(out[i], 0xff, result_bytes[i]);
+      throw;
+    }
   });
 }
 

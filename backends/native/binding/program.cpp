@@ -188,7 +188,8 @@ struct Program::Recorder {
     const auto read = [&](const mx::array& array, bool overwritten) {
       if (buffer_of.contains(array.id())) return buffer_of[array.id()];
       const size_t source = value(array);
-      if (program.constants_[source] && array.flags().row_contiguous && array.size() && !overwritten) {
+      if (program.constants_[source] && array.flags().row_contiguous && array.size() &&
+          !overwritten) {
         plan->constants.push_back(array);
         return add_buffer(array, Buffer::kConstant, plan->constants.size() - 1);
       }
@@ -262,7 +263,8 @@ Arrays Program::operator()(const Arrays& inputs) const {
   const auto gather = [&](const std::vector<size_t>& indices) {
     Arrays arrays;
     arrays.reserve(indices.size());
-    for (const size_t index : indices) arrays.push_back(values[index] ? *values[index] : *constants_[index]);
+    for (const size_t index : indices)
+      arrays.push_back(values[index] ? *values[index] : *constants_[index]);
     return arrays;
   };
   for (const Node& node : nodes_) {

@@ -7,9 +7,9 @@
 namespace runner {
 namespace {
 
-// Turns scores into weights that are not yet divided by their sum, and returns 1 / that sum.
-// There must be room for whole vectors.
-inline Floats exponentiate(float* scores, Size count, float scale) {
+// Replaces scores by the numerators of their softmax, and returns 1 / its denominator.
+// `scores` must be padded to whole vectors.
+inline Floats softmax_numerators(float* scores, Size count, float scale) {
   const Size padded = round_up(count, kLanes);
   for (Size at = count; at < padded; ++at) scores[at] = -__builtin_inff();
   Floats top = load(scores), total = {};
@@ -59,9 +59,9 @@ inline void attend(const float* queries, Size stride, Size rows, const Matrix& k
     multiply(queries, stride, rows, keys, (span.start + at) / kBlock, pass, scores + at, pitch);
   }
   scores += skipped;
-  Floats shares[kRows];
+  Floats inverse_sums[kRows];
   for (Size row = 0; row < rows; ++row) {
-    shares[row] = exponentiate(scores + row * pitch, length, 1 / __builtin_sqrtf(size));
+    inverse_sums[row] = softmax_numerators(scores + row * pitch, length, 1 / __builtin_sqrtf(size));
   }
   for (Size first = 0; first < size; first += kBlock) {
     alignas(kLine) float sums[kRows * kBlock];
@@ -69,7 +69,7 @@ inline void attend(const float* queries, Size stride, Size rows, const Matrix& k
     multiply(scores, pitch, rows, visible, 0, pass, sums, kBlock);
     for (Size row = 0; row < rows; ++row) {
       each_vector(min(kBlock, size - first), [&](Size at, Size n) {
-        store(y + row * stride + first + at, load(sums + row * kBlock + at) * shares[row], n);
+        store(y + row * stride + first + at, load(sums + row * kBlock + at) * inverse_sums[row], n);
       });
     }
   }
@@ -85,7 +85,7 @@ inline Size count_repeats(const int32_t* items, Size count) {
 void attention(Pool& pool, Sequences in, const float* queries, const KeysValues& source,
                const int32_t* items, const Span* spans, float* y) {
   const Size parts = divide_up(in.time, kTaskRows);
-  const Pass pass{0, in.time <= kRows};  // one tile of queries finds nothing in cache
+  const Pass pass{0, in.time <= kRows};  // a single tile streams its keys, so prefetch
   // Neighbouring tasks read neighbouring heads, or the same one if they are beams of one window.
   const Size beams = items ? count_repeats(items, in.batch) : 1;
   pool.run(in.batch * source.heads * parts, [&](Size task) {
@@ -103,7 +103,7 @@ void attention(Pool& pool, Sequences in, const float* queries, const KeysValues&
 }
 
 void cached_attention(Pool& pool, Sequences in, const float* queries, const float* keys,
-                      const float* values, const Cache& cache, float* y) {
+                      const float* values, const KvCache& cache, float* y) {
   const Size width = in.width, size = width / cache.heads;
   const auto slots_of = [&](Size row) { return cache.slots + row / in.time * cache.slots_per_row; };
   const auto position = [&](Size row) { return cache.start[row / in.time] + row % in.time; };
@@ -132,8 +132,8 @@ void cached_attention(Pool& pool, Sequences in, const float* queries, const floa
       }
     }
     for (float* own = scores; own < scores + count * pitch; own += pitch) {
-      const Floats share = exponentiate(own, time, 1 / __builtin_sqrtf(size));
-      for (Size at = 0; at < pitch; at += kLanes) store(own + at, load(own + at) * share);
+      const Floats inverse_sum = softmax_numerators(own, time, 1 / __builtin_sqrtf(size));
+      for (Size at = 0; at < pitch; at += kLanes) store(own + at, load(own + at) * inverse_sum);
     }
     std::memset(out, 0, count * size * sizeof(float));
     for (Size t = 0; t < time; ++t) {

@@ -2,7 +2,7 @@
 // matrix unit, which is several times faster than NEON.
 #pragma once
 
-#include "finish.h"
+#include "epilogue.h"
 #include "memory.h"
 
 extern "C" void cblas_sgemm(int order, int transpose_a, int transpose_b, int m, int n, int k,
@@ -40,7 +40,7 @@ inline void blas_linear(Pool& pool, const Linear& linear, Size batch, Size time)
       cblas_sgemm(kRowMajor, kAsItIs, kAsItIs, time, size, inputs, 1, linear.x + row * inputs,
                   inputs, weights, pitch, 0, sums, pitch);
       pool.run_chunked(time, 16,
-                       [&](Size t) { finish(linear, sums + t * pitch, row + t, first, size); });
+                       [&](Size t) { epilogue(linear, sums + t * pitch, row + t, first, size); });
     }
   }
 }

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with RUNNER_BUILD as its name.
 #include "attention.h"
 #include "linear.h"
+#include "lstm.h"
 #include "pack.h"
 #include "rows.h"
 #include "wkv.h"
@@ -26,6 +27,7 @@ extern const Kernels RUNNER_BUILD = {
     .wkv4 = wkv4,
     .wkv6 = wkv6,
     .wkv7 = wkv7,
+    .lstm = lstm,
 };
 
 }  // namespace runner

@@ -1,4 +1,4 @@
-// Functions of vectors, good to about 2e-7. All of them pass a NaN on.
+// Elementwise functions of vectors, accurate to about 2e-7. All of them propagate NaN.
 #pragma once
 
 #include "simd.h"
@@ -31,6 +31,7 @@ INLINE Floats exp(Floats x) {
 }
 
 INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
+INLINE Floats tanh(Floats x) { return 2.0f * sigmoid(2.0f * x) - 1.0f; }
 
 // The normal distribution's tail is from Abramowitz and Stegun, 7.1.26.
 INLINE Floats gelu(Floats x) {
@@ -52,7 +53,7 @@ INLINE Floats activate(Activation activation, Floats x) {
     case Activation::kSilu:
       return x * sigmoid(x);
     case Activation::kTanh:
-      return 2.0f * sigmoid(2.0f * x) - 1.0f;
+      return tanh(x);
     default:
       return x;
   }

@@ -13,7 +13,7 @@ namespace runner {
 
 // Matrices are packed in blocks of 64 outputs, so that one input updates vectors of outputs and
 // each output is summed in the order of the inputs, whatever the shape of the product. A block is
-// read as one stream, which memory delivers a fifth faster than four streams side by side.
+// read as one stream, which is 20% faster than four interleaved streams.
 constexpr Size kBlock = 64;  // outputs are padded to whole blocks
 constexpr Size kGroup = 64;  // weights that share a scale, when we quantise
 constexpr Size kMaxHead = 256;
@@ -31,7 +31,7 @@ constexpr Size bits_of(Format format) {
 }
 
 // A dense block is [inputs][64]. A quantised one is a run of groups, each of them 64 float16
-// scales, 64 float16 biases, then [words][64] of 32-bit words of levels.
+// scales, 64 float16 biases, then [words][64] of 32-bit words of quantised values.
 struct Matrix {
   Format format;
   Size outputs, inputs, group;
@@ -91,7 +91,8 @@ struct KeysValues {
   }
   // The items from `item` on.
   constexpr KeysValues from_item(Size item) const {
-    return {format, heads, time, head_size, keys_of(item * heads).data, values_of(item * heads).data};
+    return {
+        format, heads, time, head_size, keys_of(item * heads).data, values_of(item * heads).data};
   }
 
  private:
@@ -107,7 +108,7 @@ struct Span {
 };
 
 // Row i's token at position t is in row slots[i][t] of `keys` and `values`.
-struct Cache {
+struct KvCache {
   Size heads, slots_per_row;
   const int32_t* start;  // each row's first new position
   const int32_t* slots;
@@ -115,7 +116,7 @@ struct Cache {
 };
 
 struct Mix {
-  const float* share;  // (width), or a sequence if `varies`
+  const float* weight;  // (width), or a sequence if `varies`
   bool varies;
   float* y;
 };
@@ -147,10 +148,12 @@ struct Kernels {
   void (*attention)(Pool&, Sequences, const float* queries, const KeysValues&, const int32_t* items,
                     const Span* spans, float* y);
   void (*cached_attention)(Pool&, Sequences, const float* queries, const float* keys,
-                           const float* values, const Cache&, float* y);
+                           const float* values, const KvCache&, float* y);
   void (*wkv4)(Pool&, Sequences, const Wkv&);
   void (*wkv6)(Pool&, Sequences, const Wkv&);
   void (*wkv7)(Pool&, Sequences, const Wkv&);
+  void (*lstm)(const Matrix& weight, Size time, const float* inputs, float* h, float* c,
+               float* states);
 };
 
 // The builds that this processor can run, fastest first, then a null.

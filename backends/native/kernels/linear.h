@@ -1,7 +1,7 @@
-// Linear layers: shares their tiles among the threads.
+// Linear layers: divides their tiles among the threads.
 #pragma once
 
-#include "finish.h"
+#include "epilogue.h"
 #include "memory.h"
 #include "tile.h"
 
@@ -16,10 +16,10 @@ namespace {
 constexpr Size kTaskRows = 16 * kRows;
 constexpr Size kMaxLinears = 16;
 
-inline void linear_block(const Linear& linear, ByteRows bytes, Size block, Size row, Size end) {
+inline void linear_block(const Linear& linear, Int8Rows bytes, Size block, Size row, Size end) {
   const Matrix& matrix = linear.matrix;
   alignas(kLine) float sums[kRows * kBlock];
-  const Size step = is_quantized(matrix.format) ? kByteRows : kRows;
+  const Size step = is_quantized(matrix.format) ? kInt8Rows : kRows;
   for (Pass pass{0, divide_up(end - row, step)}; row < end; row += step, ++pass.index) {
     const Size rows = min(step, end - row);
     if (is_quantized(matrix.format)) {
@@ -29,12 +29,13 @@ inline void linear_block(const Linear& linear, ByteRows bytes, Size block, Size 
                kBlock);
     }
     const Size first = block * kBlock, size = min(kBlock, matrix.outputs - first);
-    for (Size i = 0; i < rows; ++i) finish(linear, sums + i * kBlock, row + i, first, size);
+    for (Size i = 0; i < rows; ++i) epilogue(linear, sums + i * kBlock, row + i, first, size);
   }
 }
 
-// Rounds the inputs of the quantised layers. Neighbours with the same input share the result.
-inline void round_inputs(Pool& pool, const Linear* linears, Size count, Size rows, ByteRows* to) {
+// Quantises the inputs of the quantised layers. Neighbours with the same input share the result.
+inline void quantize_inputs(Pool& pool, const Linear* linears, Size count, Size rows,
+                            Int8Rows* to) {
   const auto is_new = [&](Size i) {
     const Linear &own = linears[i], &last = linears[max(i - 1, 0)];
     const bool shares = i > 0 && own.x == last.x && own.matrix.inputs == last.matrix.inputs &&
@@ -62,7 +63,8 @@ inline void round_inputs(Pool& pool, const Linear* linears, Size count, Size row
   pool.run_chunked(rows, 8, [&](Size row) {
     for (Size i = 0; i < count; ++i) {
       const Matrix& matrix = linears[i].matrix;
-      if (is_new(i)) round_row(linears[i].x + row * matrix.inputs, matrix, to[i].from(row, matrix));
+      if (is_new(i))
+        quantize_row(linears[i].x + row * matrix.inputs, matrix, to[i].from(row, matrix));
     }
   });
 }
@@ -76,8 +78,8 @@ void linears(Pool& pool, const Linear* layers, Size count, Size batch, Size time
     count = kMaxLinears;
   }
   const Size rows = batch * time;
-  ByteRows bytes[kMaxLinears] = {};
-  round_inputs(pool, layers, count, rows, bytes);
+  Int8Rows bytes[kMaxLinears] = {};
+  quantize_inputs(pool, layers, count, rows, bytes);
 
   Size blocks = 0;
   for (Size i = 0; i < count; ++i) blocks += divide_up(layers[i].matrix.outputs, kBlock);

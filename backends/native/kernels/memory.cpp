@@ -26,7 +26,7 @@ std::shared_ptr<std::byte> allocate(Size bytes) {
 
 }  // namespace
 
-std::shared_ptr<std::byte> allocate_lasting(Size bytes) {
+std::shared_ptr<std::byte> allocate_weights(Size bytes) {
 #ifdef __SANITIZE_ADDRESS__
   return allocate(bytes);  // an overrun into the rest of a slab would go unseen
 #endif

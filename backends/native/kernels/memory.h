@@ -1,4 +1,4 @@
-// Memory for packed weights and for working space, aligned to cache lines.
+// Memory for packed weights and for scratch space, aligned to cache lines.
 #pragma once
 
 #include <cstddef>
@@ -10,14 +10,14 @@ namespace runner {
 
 constexpr Size kLine = 64;  // bytes
 
-// Uninitialised memory that will live long. It is cut from huge pages where the system has
+// Uninitialised memory for packed weights. It is cut from huge pages where the system has
 // them, which are quicker to fault in and to stream through.
-std::shared_ptr<std::byte> allocate_lasting(Size bytes);
+std::shared_ptr<std::byte> allocate_weights(Size bytes);
 
-// Working space that can be in use at the same time.
+// The kinds of scratch memory. One of each kind can be in use at the same time.
 enum class Scratch { kGraph, kKernel, kTask };
 
-// This thread's working space of one kind, good until it asks for that kind again.
+// This thread's scratch memory of one kind, valid until it asks for that kind again.
 std::byte* scratch(Scratch kind, Size bytes);
 
 }  // namespace runner

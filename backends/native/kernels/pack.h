@@ -64,16 +64,16 @@ bool fits(Pool& pool, const Dense& dense, Format format) {
 template <class From>
 INLINE void quantize_group(const From* from, Size bits, uint8_t* to, uint16_t& scale_out,
                            uint16_t& bias_out) {
-  Floats high = load(from), low = high, poison = {};
+  Floats high = load(from), low = high, nan_if_not_finite = {};
   UNROLL for (Size at = 0; at < kGroup; at += kLanes) {
     const Floats value = load(from + at);
     high = max(high, value);
     low = min(low, value);
-    poison += value * 0.0f;  // NaN if any weight is not finite
+    nan_if_not_finite += value * 0.0f;
   }
   low = -max_lanes(-low);
   const Floats top = splat((1 << bits) - 1);
-  const Shorts scale = to_half((max_lanes(high) - low) / top + sum_lanes(poison));
+  const Shorts scale = to_half((max_lanes(high) - low) / top + sum_lanes(nan_if_not_finite));
   const Shorts bias = to_half(low);
   scale_out = scale[0];
   bias_out = bias[0];
@@ -120,7 +120,7 @@ void pack_quantized(Pool& pool, const Affine& from, const Matrix& matrix) {
         header[row] = row < rows ? from.scales[source + row * groups] : 0;
         header[kBlock + row] = row < rows ? from.biases[source + row * groups] : 0;
       }
-      // Words travel as floats: they are only moved, never computed with.
+      // Words are transposed as floats, which is safe since they are only copied.
       auto* levels = reinterpret_cast<float*>(header + 2 * kBlock);
       transpose_block(reinterpret_cast<const float*>(from.words + source * words), groups * words,
                       rows, words, levels);

@@ -4,9 +4,10 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <mutex>
-#include <system_error>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace runner {
@@ -14,13 +15,13 @@ namespace {
 
 using std::chrono::microseconds;
 
-// Waking a thread costs tens of µs, so a wait starts awake. A worker's spans Python's work
-// between two tokens. The caller's spans a task, unless the thread that holds it is put aside.
+// Waking a thread costs tens of µs, so a wait spins before it sleeps. A worker spins through
+// Python's work between two tokens, and the caller for about as long as one task takes.
 constexpr microseconds kWorkerSpin(1000), kCallerSpin(200);
 
-// Whether `ready` came true in time. A `polite` thread offers its core to others every few µs.
+// Whether `ready` came true in time. If it `yields`, the thread offers its core every few µs.
 template <class Ready>
-bool spin(microseconds time, bool polite, const Ready& ready) {
+bool spin(microseconds time, bool yields, const Ready& ready) {
   if (ready()) return true;
   const auto deadline = std::chrono::steady_clock::now() + time;
   do {
@@ -32,15 +33,15 @@ bool spin(microseconds time, bool polite, const Ready& ready) {
       asm volatile("isb");
 #endif
     }
-    if (polite) std::this_thread::yield();
+    if (yields) std::this_thread::yield();
   } while (std::chrono::steady_clock::now() < deadline);
   return false;
 }
 
-// Where threads sleep. Ringing costs nothing while nobody does.
-class Bell {
+// A condition variable whose notification costs nothing while no thread is waiting.
+class Signal {
  public:
-  // Returns at the next ring, or at once if `ready`.
+  // Returns at the next notification, or at once if `ready`.
   template <class Ready>
   void sleep_unless(const Ready& ready) {
     std::unique_lock lock(mutex_);
@@ -49,9 +50,9 @@ class Bell {
     --sleepers_;
   }
 
-  void ring() {
+  void notify() {
     if (sleepers_ == 0) return;
-    mutex_.lock();  // a sleeper has now either seen the news or begun to wait
+    mutex_.lock();  // a sleeper has now either seen `ready` or begun to wait
     mutex_.unlock();
     condition_.notify_all();
   }
@@ -69,38 +70,43 @@ struct Pool::Shared {
   const void* task = nullptr;
   void (*call)(const void*, Size) = nullptr;
 
-  // A run of the job's tasks: the `untaken` ones before `end`.
-  struct alignas(64) Run {
+  // A range of the job's tasks: the `untaken` ones before `end`.
+  struct alignas(64) Range {
     std::atomic<Size> untaken{0};
     Size end = 0;
   };
-  std::vector<Run> runs;  // one for each thread
+  std::vector<Range> ranges;  // one for each thread
 
   alignas(64) std::atomic<Size> jobs{0};
   alignas(64) std::atomic<Size> unfinished{0};
-  std::atomic<bool> closing{false};
-  Bell started, finished;
+  std::atomic<bool> closing{false}, failed{false};
+  std::exception_ptr error;  // the first that a task of this job threw
+  Signal started, finished;
   std::mutex one_job;
   std::vector<std::thread> workers;
 
   void take_tasks(size_t thread) {
     Size taken = 0;
-    for (size_t turn = 0; turn < runs.size(); ++turn) {
-      Run& run = runs[(thread + turn) % runs.size()];
-      for (Size left = run.untaken; left > 0;) {
-        if (!run.untaken.compare_exchange_weak(left, left - 1)) continue;
-        call(task, run.end - left--);
+    for (size_t turn = 0; turn < ranges.size(); ++turn) {
+      Range& range = ranges[(thread + turn) % ranges.size()];
+      for (Size left = range.untaken; left > 0;) {
+        if (!range.untaken.compare_exchange_weak(left, left - 1)) continue;
+        try {
+          call(task, range.end - left--);
+        } catch (...) {
+          if (!failed.exchange(true)) error = std::current_exception();
+        }
         ++taken;
       }
     }
-    if (taken > 0 && (unfinished -= taken) == 0) finished.ring();
+    if (taken > 0 && (unfinished -= taken) == 0) finished.notify();
   }
 
   void work(size_t thread) {
     Size seen = 0;
-    const auto called = [&] { return jobs != seen || closing; };
+    const auto has_work = [&] { return jobs != seen || closing; };
     while (!closing) {
-      if (!spin(kWorkerSpin, true, called)) started.sleep_unless(called);
+      if (!spin(kWorkerSpin, true, has_work)) started.sleep_unless(has_work);
       seen = jobs;
       take_tasks(thread);
     }
@@ -108,19 +114,19 @@ struct Pool::Shared {
 };
 
 Pool::Pool(int threads) : shared_(std::make_unique<Shared>()) {
-  shared_->runs = std::vector<Shared::Run>(std::max(threads, 1));
+  shared_->ranges = std::vector<Shared::Range>(std::max(threads, 1));
   try {
     for (int thread = 1; thread < threads; ++thread) {
       shared_->workers.emplace_back(&Shared::work, shared_.get(), thread);
     }
-  } catch (const std::system_error&) {
+  } catch (const std::exception&) {
     // The system allows no more threads. Results do not depend on how many there are.
   }
 }
 
 Pool::~Pool() {
   shared_->closing = true;
-  shared_->started.ring();
+  shared_->started.notify();
   for (auto& worker : shared_->workers) worker.join();
 }
 
@@ -136,16 +142,20 @@ void Pool::run(Size count, const void* task, void (*call)(const void*, Size)) {
   shared.task = task;
   shared.call = call;
   shared.unfinished = count;
-  const Size runs = shared.runs.size();
-  for (Size i = 0; i < runs; ++i) {
-    shared.runs[i].end = count * (i + 1) / runs;
-    shared.runs[i].untaken = shared.runs[i].end - count * i / runs;
+  const Size ranges = shared.ranges.size();
+  for (Size i = 0; i < ranges; ++i) {
+    shared.ranges[i].end = count * (i + 1) / ranges;
+    shared.ranges[i].untaken = shared.ranges[i].end - count * i / ranges;
   }
   ++shared.jobs;
-  shared.started.ring();
+  shared.started.notify();
   shared.take_tasks(0);
   const auto done = [&] { return shared.unfinished == 0; };
   while (!spin(kCallerSpin, false, done)) shared.finished.sleep_unless(done);
+  if (shared.failed) {
+    shared.failed = false;
+    std::rethrow_exception(std::exchange(shared.error, nullptr));
+  }
 }
 
 }  // namespace runner

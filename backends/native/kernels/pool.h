@@ -1,4 +1,4 @@
-// Threads that share out numbered tasks.
+// A work-stealing thread pool for parallel loops.
 #pragma once
 
 #include <cstddef>
@@ -8,9 +8,9 @@ namespace runner {
 
 using Size = std::ptrdiff_t;
 
-// Each thread starts on its own run of neighbouring tasks, so that its memory streams, and then
-// takes from the others' runs. The caller works too, and a thread that the system has put aside
-// delays nothing unless it has taken a task.
+// Each thread starts on its own range of tasks, so that it reads memory in order, and then steals
+// from the others' ranges. The caller works too. A descheduled thread delays nothing unless it
+// holds a task.
 class Pool {
  public:
   explicit Pool(int threads);
@@ -18,7 +18,8 @@ class Pool {
 
   Size threads() const;
 
-  // Calls task(0) to task(count - 1), and returns when all are done. Tasks must not throw.
+  // Calls task(0) to task(count - 1), and returns when all are done. If any throws, so does
+  // this, and the rest may not have run.
   template <class Task>
   void run(Size count, const Task& task) {
     run(count, &task,

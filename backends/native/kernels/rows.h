@@ -6,7 +6,7 @@
 namespace runner {
 namespace {
 
-// Rows to a task: less work than this is not worth handing to another thread.
+// Less work than this is not worth handing to another thread.
 INLINE Size rows_per_task(Size width) { return divide_up(8192, max(width, 1)); }
 
 void layer_norm(Pool& pool, Size rows, Size width, const float* x, const float* weight,
@@ -40,11 +40,11 @@ void token_shift(Pool& pool, Sequences in, const float* x, const float* previous
   pool.run_chunked(in.rows(), rows_per_task(count * width), [&](Size row) {
     const float *now = x + row * width, *then = before(row / in.time, row % in.time);
     for (const Mix* mix = mixes; mix < mixes + count; ++mix) {
-      const float* share = mix->share + (mix->varies ? row * width : 0);
+      const float* weight = mix->weight + (mix->varies ? row * width : 0);
       float* y = mix->y + row * width;
       each_vector(width, [&](Size at, Size n) {
         const Floats value = load(now + at, n);
-        store(y + at, fma(load(then + at, n) - value, load(share + at, n), value), n);
+        store(y + at, fma(load(then + at, n) - value, load(weight + at, n), value), n);
       });
     }
   });

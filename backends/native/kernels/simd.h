@@ -1,5 +1,5 @@
 // Vectors for the instruction set being compiled. Arithmetic uses the compiler's vector
-// operators; only what those cannot say is written per instruction set, in this file alone.
+// operators, and intrinsics cover the rest. No other kernel file uses vector intrinsics.
 #pragma once
 
 #include <cstring>
@@ -23,15 +23,15 @@ namespace runner {
 namespace {
 
 // A tile of a product keeps the sums of kRows rows times kTileVectors vectors in registers.
-// An integer tile has kByteRows rows: fewer where a product needs registers of its own.
+// An integer tile has kInt8Rows rows: fewer where a product needs registers of its own.
 #if defined(RUNNER_avx512)
-constexpr int kLanes = 16, kRows = 6, kByteRows = 6, kTileVectors = 4;
+constexpr int kLanes = 16, kRows = 6, kInt8Rows = 6, kTileVectors = 4;
 #elif defined(RUNNER_avx2)
-constexpr int kLanes = 8, kRows = 6, kByteRows = 4, kTileVectors = 2;
+constexpr int kLanes = 8, kRows = 6, kInt8Rows = 4, kTileVectors = 2;
 #elif defined(RUNNER_ARM)
-constexpr int kLanes = 4, kRows = 5, kByteRows = 5, kTileVectors = 4;
+constexpr int kLanes = 4, kRows = 5, kInt8Rows = 5, kTileVectors = 4;
 #else
-constexpr int kLanes = 4, kRows = 2, kByteRows = 2, kTileVectors = 4;
+constexpr int kLanes = 4, kRows = 2, kInt8Rows = 2, kTileVectors = 4;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
@@ -41,12 +41,12 @@ using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 enum class Half : uint16_t {};
-enum class Brain : uint16_t {};  // bfloat16
+enum class Bfloat16 : uint16_t {};
 
 INLINE Size min(Size a, Size b) { return a < b ? a : b; }
 INLINE Size max(Size a, Size b) { return a < b ? b : a; }
 
-// These three give a NaN in `a` back.
+// These three propagate a NaN in `a`.
 INLINE Floats min(Floats a, Floats b) { return b < a ? b : a; }
 INLINE Floats max(Floats a, Floats b) { return b > a ? b : a; }
 INLINE Floats abs(Floats a) { return Floats(Words(a) & 0x7fffffffu); }
@@ -100,15 +100,15 @@ INLINE Shorts to_half(Floats value) {
 #endif
 }
 
-INLINE Floats from_brain(Shorts brain) {
+INLINE Floats from_bfloat16(Shorts bits) {
 #if defined(RUNNER_avx512)
-  return Floats(Words(_mm512_cvtepu16_epi32(__m256i(brain))) << 16);
+  return Floats(Words(_mm512_cvtepu16_epi32(__m256i(bits))) << 16);
 #elif defined(RUNNER_avx2)
-  return Floats(Words(_mm256_cvtepu16_epi32(__m128i(brain))) << 16);
+  return Floats(Words(_mm256_cvtepu16_epi32(__m128i(bits))) << 16);
 #elif defined(RUNNER_ARM)
-  return Floats(vshll_n_u16(uint16x4_t(brain), 16));
+  return Floats(vshll_n_u16(uint16x4_t(bits), 16));
 #else
-  return Floats(__builtin_convertvector(brain, Words) << 16);
+  return Floats(__builtin_convertvector(bits, Words) << 16);
 #endif
 }
 
@@ -173,13 +173,13 @@ INLINE void write(void* to, Vector value, Size count = kLanes) {
 
 INLINE Floats load(const float* p, Size count = kLanes) { return read<Floats>(p, count); }
 INLINE Floats load(const Half* p, Size count = kLanes) { return from_half(read<Shorts>(p, count)); }
-INLINE Floats load(const Brain* p, Size count = kLanes) {
-  return from_brain(read<Shorts>(p, count));
+INLINE Floats load(const Bfloat16* p, Size count = kLanes) {
+  return from_bfloat16(read<Shorts>(p, count));
 }
 
 INLINE void store(float* p, Floats value, Size count = kLanes) { write(p, value, count); }
 INLINE void store(Half* p, Floats value, Size count = kLanes) { write(p, to_half(value), count); }
-INLINE void store(Brain* p, Floats value, Size count = kLanes) {  // truncates
+INLINE void store(Bfloat16* p, Floats value, Size count = kLanes) {  // truncates
   write(p, __builtin_convertvector(Words(value) >> 16, Shorts), count);
 }
 
@@ -187,7 +187,7 @@ INLINE void store(Brain* p, Floats value, Size count = kLanes) {  // truncates
 template <class Visit>
 INLINE void with_type(Format format, const Visit& visit) {
   if (format == Format::kFloat16) return visit(Half{});
-  if (format == Format::kBfloat16) return visit(Brain{});
+  if (format == Format::kBfloat16) return visit(Bfloat16{});
   visit(float{});
 }
 

@@ -8,7 +8,7 @@ namespace runner {
 namespace {
 
 // Fewer rows leave registers for a wider strip of the block, whose independent sums hide the
-// adder's latency.
+// FMA's latency.
 constexpr int vectors_at_once(int rows, int most_rows) {
   int vectors = kBlock / kLanes;
   while (vectors > kTileVectors && rows * vectors > most_rows * kTileVectors) vectors /= 2;
@@ -24,42 +24,42 @@ INLINE void with_rows(Size rows, const Visit& visit) {
   visit.template operator()<Most>();
 }
 
-// Which of the passes that tiles make over a block this is. With no count, nothing is prefetched.
+// Pass `index` of the `count` that tiles make over one block. A count of 0 turns prefetching off.
 struct Pass {
   Size index = 0, count = 0;
 
   Pass strip(Size which, Size strips) const { return {index * strips + which, count * strips}; }
 };
 
-// Keeps memory busy while a tile multiplies, `Bytes` of its block at each turn. A block that is
-// read once is fetched just ahead. Otherwise each pass brings in an equal share of the next block.
+// Prefetches `Bytes` of weights at each step of a tile's loop. A block that is read once is fetched
+// just ahead of its use. Otherwise each pass fetches an equal share of the next block.
 template <Size Bytes>
-class Lookahead {
+class Prefetcher {
  public:
-  Lookahead(const std::byte* block, Size block_bytes, Size turns, Pass pass)
+  Prefetcher(const std::byte* block, Size block_bytes, Size steps, Pass pass)
       : at_(reinterpret_cast<uintptr_t>(block)) {
-    if (pass.count == 0 || turns == 0) return;
-    step_ = divide_up(block_bytes, turns * pass.count);
+    if (pass.count == 0 || steps == 0) return;
+    stride_ = divide_up(block_bytes, steps * pass.count);
 #if defined(__x86_64__)
-    // On Zen, weights that pass the caches by leave the state in them, which gains a twentieth.
-    fleeting_ = pass.count == 1 && __builtin_cpu_is("amd");
+    // Non-temporal prefetch keeps the state in cache: 5% faster on Zen.
+    non_temporal_ = pass.count == 1 && __builtin_cpu_is("amd");
 #endif
-    at_ += pass.count == 1 ? kDistance : block_bytes + pass.index * turns * step_;
+    at_ += pass.count == 1 ? kDistance : block_bytes + pass.index * steps * stride_;
   }
 
-  INLINE void turn() {
+  INLINE void step() {
     UNROLL for (Size line = 0; line < Bytes; line += kLine) {
       const auto* address = reinterpret_cast<const void*>(at_ + line);
-      fleeting_ ? __builtin_prefetch(address, 0, 0) : __builtin_prefetch(address, 0, 2);
+      non_temporal_ ? __builtin_prefetch(address, 0, 0) : __builtin_prefetch(address, 0, 2);
     }
-    at_ += step_;
+    at_ += stride_;
   }
 
  private:
   static constexpr Size kDistance = 4096;
-  Size step_ = 0;
-  bool fleeting_ = false;
-  uintptr_t at_;  // may pass the matrix's end, which a prefetch does not mind
+  Size stride_ = 0;
+  bool non_temporal_ = false;
+  uintptr_t at_;  // may pass the matrix's end: a prefetch cannot fault
 };
 
 template <int Rows, int Vectors>
@@ -73,12 +73,13 @@ INLINE void store_tile(const Floats (&sums)[Rows][Vectors], float* y, Size strid
 template <int Rows, int Vectors, class T>
 [[gnu::noinline]] void dense_tile(const float* x, Size x_stride, const std::byte* block,
                                   Size inputs, Size first, Pass pass, float* y, Size y_stride) {
-  Lookahead<Vectors * kLanes * sizeof(T)> ahead(block, kBlock * inputs * sizeof(T), inputs, pass);
+  Prefetcher<Vectors * kLanes * sizeof(T)> prefetch(block, kBlock * inputs * sizeof(T), inputs,
+                                                    pass);
   const T* strip = reinterpret_cast<const T*>(block) + first;
   Floats sums[Rows][Vectors] = {};
   for (Size i = 0; i < inputs; ++i) {
     Floats weights[Vectors];
-    ahead.turn();
+    prefetch.step();
     UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = load(strip + i * kBlock + v * kLanes);
     UNROLL for (int row = 0; row < Rows; ++row) {
       const Floats value = splat(x[row * x_stride + i]);
@@ -102,22 +103,23 @@ inline void multiply(const float* x, Size x_stride, Size rows, const Matrix& mat
   });
 }
 
-// For integer products, inputs are rounded to bytes with a scale for each of the matrix's groups.
+// For integer products, activations are quantised to int8 with a scale for each of the matrix's
+// groups.
 struct GroupScale {
   float scale, scaled_sum;
   int32_t shifted_sum;  // makes up for kLevelShift
 };
 
-struct ByteRows {
+struct Int8Rows {
   int8_t* bytes;       // (rows, inputs)
   GroupScale* scales;  // (rows, groups)
 
-  ByteRows from(Size row, const Matrix& matrix) const {
+  Int8Rows from(Size row, const Matrix& matrix) const {
     return {bytes + row * matrix.inputs, scales + row * (matrix.inputs / matrix.group)};
   }
 };
 
-inline void round_row(const float* x, const Matrix& matrix, ByteRows to) {
+inline void quantize_row(const float* x, const Matrix& matrix, Int8Rows to) {
   for (Size start = 0; start < matrix.inputs; start += matrix.group) {
     const Size end = start + matrix.group;
     Floats largest = splat(1e-30f), sum = {};
@@ -127,7 +129,7 @@ inline void round_row(const float* x, const Matrix& matrix, ByteRows to) {
     for (Size at = start; at < end; at += kLanes) {
       const Floats rounded = load(x + at) * inverse + kRounder;  // unfused: all builds agree
       write(to.bytes + at, low_bytes(Ints(rounded)));
-      sum += rounded - kRounder;  // carries a NaN on, which the bytes cannot
+      sum += rounded - kRounder;  // propagates a NaN, which the bytes cannot
     }
     sum = sum_lanes(sum);
     const float scale = largest[0] / 127;
@@ -136,11 +138,11 @@ inline void round_row(const float* x, const Matrix& matrix, ByteRows to) {
 }
 
 template <int Rows, int Vectors, int Bits>
-[[gnu::noinline]] void integer_tile(ByteRows x, const Matrix& matrix, const std::byte* block,
+[[gnu::noinline]] void integer_tile(Int8Rows x, const Matrix& matrix, const std::byte* block,
                                     Size first, Pass pass, float* y) {
   const Size inputs = matrix.inputs, group = matrix.group, groups = inputs / group;
   const auto lanes_of = [&](int v, Size bytes) { return block + (first + v * kLanes) * bytes; };
-  Lookahead<Vectors * kLanes * 4> ahead(block, matrix.block_bytes(), inputs * Bits / 32, pass);
+  Prefetcher<Vectors * kLanes * 4> prefetch(block, matrix.block_bytes(), inputs * Bits / 32, pass);
   Floats totals[Rows][Vectors] = {};
   for (Size g = 0; g < groups; ++g, block += kBlock * (4 + group * Bits / 8)) {
     Ints sums[Rows][Vectors];
@@ -149,7 +151,7 @@ template <int Rows, int Vectors, int Bits>
       UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = splat_int(start);
     }
     for (Size word = 0; word < group * Bits / 32; ++word) {
-      ahead.turn();
+      prefetch.step();
       UNROLL for (int half = 0; half < 8 / Bits; ++half) {
         Words levels[Vectors];
         UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -179,9 +181,9 @@ template <int Rows, int Vectors, int Bits>
 }
 
 // Writes (rows, kBlock).
-inline void multiply(ByteRows x, Size rows, const Matrix& matrix, Size block, Pass pass, float* y) {
-  with_rows<kByteRows>(rows, [&]<int Rows>() {
-    constexpr int kVectors = vectors_at_once(Rows, kByteRows), kStrip = kVectors * kLanes;
+inline void multiply(Int8Rows x, Size rows, const Matrix& matrix, Size block, Pass pass, float* y) {
+  with_rows<kInt8Rows>(rows, [&]<int Rows>() {
+    constexpr int kVectors = vectors_at_once(Rows, kInt8Rows), kStrip = kVectors * kLanes;
     const auto tile = matrix.format == Format::kInt8 ? integer_tile<Rows, kVectors, 8>
                                                      : integer_tile<Rows, kVectors, 4>;
     for (Size at = 0; at < kBlock; at += kStrip) {

@@ -1,4 +1,4 @@
-// RWKV's recurrences: the twins of backends/recurrences.py. A task walks one head through time.
+// RWKV's recurrences: the twins of backends/recurrences.py. A task runs one head over all steps.
 #pragma once
 
 #include "functions.h"
@@ -57,7 +57,7 @@ void each_head_step(Pool& pool, Sequences in, const Wkv& op, const Step& step) {
 }
 
 // Calls visit.operator()<vectors>(first value, lanes) across a head's values. Several vectors at
-// a time hide the adder's latency.
+// a time hide the FMA's latency.
 template <class Visit>
 [[gnu::flatten]] inline void each_strip(Size size, const Visit& visit) {
   Size at = 0;
@@ -92,12 +92,12 @@ void wkv6(Pool& pool, Sequences in, const Wkv& op) {
         sums[j] = bonus * values[j];
       }
       for (Size i = 0; i < head.size; ++i) {
-        const Floats ask = splat(r[i]), keep = splat(decay[i]), key = splat(k[i]);
+        const Floats receptance = splat(r[i]), decay_i = splat(decay[i]), key = splat(k[i]);
         UNROLL for (int j = 0; j < Vectors; ++j) {
           const Size at = i * head.size + first + j * kLanes;
           const Floats cell = load(head.state + at, n);
-          sums[j] = fma(ask, cell, sums[j]);
-          store(head.next_state + at, fma(cell, keep, key * values[j]), n);
+          sums[j] = fma(receptance, cell, sums[j]);
+          store(head.next_state + at, fma(cell, decay_i, key * values[j]), n);
         }
       }
       UNROLL for (int j = 0; j < Vectors; ++j) store(y + first + j * kLanes, sums[j]);
@@ -141,14 +141,14 @@ void wkv7(Pool& pool, Sequences in, const Wkv& op) {
         }
       }
       for (Size i = 0; i < head.size; ++i) {
-        const Floats ask = splat(r[i]), keep = splat(decay[i]);
-        const Floats key = splat(k[i]), share = splat(replace[i]);
+        const Floats receptance = splat(r[i]), decay_i = splat(decay[i]);
+        const Floats key = splat(k[i]), replace_i = splat(replace[i]);
         UNROLL for (int j = 0; j < Vectors; ++j) {
           const Size at = i * head.size + first + j * kLanes;
           const Floats cell =
-              fma(load(head.state + at, n), keep, fma(share, old[j], key * values[j]));
+              fma(load(head.state + at, n), decay_i, fma(replace_i, old[j], key * values[j]));
           store(head.next_state + at, cell, n);
-          sums[j] = fma(ask, cell, sums[j]);
+          sums[j] = fma(receptance, cell, sums[j]);
         }
       }
       UNROLL for (int j = 0; j < Vectors; ++j) store(y + first + j * kLanes, sums[j]);

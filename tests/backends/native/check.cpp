@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdio>
 #include <deque>
+#include <new>
 #include <numeric>
 #include <random>
 #include <vector>
@@ -51,13 +52,13 @@ struct Bench {
   float* result(const char* what, Size size) {
     return results.emplace_back(what, Values(size, NAN)).second.data();
   }
-  std::byte* room(Size bytes) {
+  std::byte* buffer(Size bytes) {
     return reinterpret_cast<std::byte*>(inputs.emplace_back(bytes / 4).data());
   }
 
   Matrix pack(const Dense& dense, Format format) {
     Matrix matrix{format, dense.rows, dense.columns, is_quantized(format) ? kGroup : 0, nullptr};
-    matrix.data = room(matrix.bytes());
+    matrix.data = buffer(matrix.bytes());
     if (!is_quantized(format)) {
       failures += !kernels.fits(pool, dense, format);  // inputs have 8 significant bits
       kernels.pack(pool, dense, matrix);
@@ -112,8 +113,8 @@ struct Bench {
   void attention(Sequences in, Size heads, Size keys, Format format) {
     const Size size = in.rows() * in.width, source = in.batch * keys * in.width;
     KeysValues packed{format, heads, keys, in.width / heads, nullptr, nullptr};
-    packed.keys = room(in.batch * heads * packed.keys_of(0).bytes());
-    packed.values = room(in.batch * heads * packed.values_of(0).bytes());
+    packed.keys = buffer(in.batch * heads * packed.keys_of(0).bytes());
+    packed.values = buffer(in.batch * heads * packed.values_of(0).bytes());
     const float *q = input(size, -4, 4), *k = input(source), *v = input(source);
     kernels.keys_values(pool, in.batch, k, v, packed);
     kernels.attention(pool, in, q, packed, nullptr, nullptr, result("attention", size));
@@ -128,12 +129,8 @@ struct Bench {
     std::iota(slots.rbegin(), slots.rend(), 0);
     std::vector<int32_t> start(in.batch);
     std::iota(start.rbegin(), start.rend(), past - in.batch + 1);
-    const Cache cache{heads,
-                      past + in.time,
-                      start.data(),
-                      slots.data(),
-                      input(cells * in.width),
-                      input(cells * in.width)};
+    const KvCache cache{heads,        past + in.time,          start.data(),
+                        slots.data(), input(cells * in.width), input(cells * in.width)};
     k = input(size), v = input(size);
     kernels.cached_attention(pool, in, q, k, v, cache, result("cached attention", size));
   }
@@ -150,7 +147,17 @@ struct Bench {
     }
   }
 
+  void lstm(Size time, Size size) {
+    const float* weights = input(4 * size * size, -0.125, 0.125);
+    const Matrix matrix = pack({Format::kFloat32, 4 * size, size, weights}, Format::kFloat32);
+    const float* inputs = input(time * 4 * size);
+    float *h = input(size), *c = input(size);
+    kernels.lstm(matrix, time, inputs, h, c, result("lstm", time * size));
+  }
+
   void run() {
+    lstm(9, 128);
+    lstm(5, 21);
     for (int format = 0; format <= int(Format::kInt4); ++format) {
       for (Size time = 1; time <= 7; ++time) linear(Format(format), 1, time, 128, 67);
       linear(Format(format), 2, 67, is_quantized(Format(format)) ? 64 : 37, 130);
@@ -169,9 +176,29 @@ struct Bench {
   }
 };
 
+// A task that runs out of memory must fail its job, and leave the pool fit for the next one.
+void check_throwing_tasks() {
+  Pool pool(3);
+  for (int job = 0; job < 200; ++job) {
+    const bool throws = job % 2 == 0;
+    bool caught = false;
+    try {
+      pool.run(30, [&](Size task) {
+        if (throws && task % 7 == 6) throw std::bad_alloc();
+      });
+    } catch (const std::bad_alloc&) {
+      caught = true;
+    }
+    if (caught == throws) continue;
+    std::printf("FAILED pool: job %d %s\n", job, caught ? "threw" : "did not throw");
+    ++failures;
+  }
+}
+
 }  // namespace
 
 int main() {
+  check_throwing_tasks();
   std::deque<Bench> benches;
   for (auto build = supported_kernels(); *build; ++build) {
     benches.emplace_back(**build).run();

@@ -1,4 +1,4 @@
-// What follows a linear layer's product, done while the sums are still in cache.
+// A linear layer's bias, activation, gate and residual, applied while its sums are in cache.
 #pragma once
 
 #include "functions.h"
@@ -7,7 +7,7 @@ namespace runner {
 namespace {
 
 // Turns `size` sums, for outputs from `first` on, into one row's results.
-inline void finish(const Linear& linear, const float* sums, Size row, Size first, Size size) {
+inline void epilogue(const Linear& linear, const float* sums, Size row, Size first, Size size) {
   const Size offset = row * linear.matrix.outputs + first;
   each_vector(size, [&](Size at, Size n) {
     Floats y = load(sums + at, n);
