@@ -1,6 +1,5 @@
 """Prompts and batches from files and pipes, however an editor saved them."""
 
-import codecs
 import json
 import math
 import sys
@@ -14,14 +13,6 @@ from runner.errors import InputError
 
 MAX_PROMPT_BYTES = 64 << 20
 MAX_BATCH_BYTES = 256 << 20
-
-# UTF-32 comes first, since its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_text(path: str, limit: int = MAX_PROMPT_BYTES) -> str:
@@ -37,14 +28,15 @@ def read_text(path: str, limit: int = MAX_PROMPT_BYTES) -> str:
         raise InputError(f"cannot read {name}: {error.strerror}") from error
     if len(data) > limit:
         raise InputError(f"{name} is over the limit of {limit >> 20} MiB; split it")
-    encoding = _encoding(data)
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         raise InputError(
-            f"{name}, line {line}: not valid {encoding.upper()}; save it as UTF-8"
+            f"{name}, line {line}: not valid {error.encoding.upper()}; save it as UTF-8"
         ) from None
+    if "\0" in text:
+        terminal.warn(f"{name} has NUL characters; if it is UTF-16 text, save it as UTF-8")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -59,16 +51,6 @@ def trimmed(text: str) -> str:
 
 def source_name(path: str) -> str:
     return "standard input" if path == "-" else path
-
-
-def _encoding(data: bytes) -> str:
-    if marked := next((name for mark, name in _MARKS.items() if data.startswith(mark)), None):
-        return marked
-    # Unmarked UTF-16: spaces, line ends and Latin letters all have a zero in the same half.
-    even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
-    if len(data) % 2 == 0 and max(even, odd) > 4 * min(even, odd) + min(len(data), 4096) // 16:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
 
 
 def read_batch(path: str) -> str:

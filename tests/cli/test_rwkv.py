@@ -20,7 +20,9 @@ SAVED_AS = {
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "utf-16-unmarked": lambda text: text.encode("utf-16-le"),
+    "utf-16-be-unmarked": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
+    "utf-32-be": lambda text: ("\ufeff" + text).encode("utf-32-be"),
 }
 
 
@@ -110,6 +112,10 @@ def test_files_from_any_editor_give_the_clean_result(form, rwkv, model, tmp_path
     assert rwkv("--batch", "batch") == (0, f"{expected}\n" * 2, "")
 
 
+def test_unmarked_utf_16_that_passes_for_utf_8_gets_a_warning(rwkv):
+    assert "if it is UTF-16" in rwkv(stdin="Привет, мир".encode("utf-16-le")).err
+
+
 def test_a_batch_keeps_its_order_and_a_bad_line_fails_alone(rwkv, model):
     batch = b"""{"prompt": "a", "id": "first", "max_tokens": 12, "seed": 2}
         {"prompt": "b",
@@ -150,6 +156,8 @@ def test_chat_takes_one_turn_from_a_prompt_or_from_each_line(rwkv, model):
         (["--prompt", "a", "--save-state", "no/folder"], b"", 1, "cannot write no/folder"),
         (["--prompt-file", "missing"], b"", 1, "cannot read missing"),
         ([], b"one\ntw\xe9\n", 1, "line 2: not valid UTF-8"),
+        ([], b"\xef\xbb\xbfone\n\xe9", 1, "line 2: not valid UTF-8;"),
+        ([], "one\ntwo".encode("utf-16")[:-1], 1, "line 2: not valid UTF-16"),
         ([], b"a" * 101, 1, "over the limit"),
     ],
 )
