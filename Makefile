@@ -1,12 +1,14 @@
-PYTHON ?= python3
+# Any supported Python is found; PYTHON=... chooses one for a new environment.
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PIP_FLAGS ?= --quiet
 PIP := $(BIN)/pip $(PIP_FLAGS)
-PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
+LOCKED := $(PIP) install --constraint requirements.lock
+PYTEST_FLAGS := -q -n 2 --dist worksteal
+PYTEST := $(BIN)/pytest $(PYTEST_FLAGS)
 SOURCES := $(shell find backends cli models runner weights -type f ! -name '*.pyc' ! -name '*.so')
 # Building inside the environment keeps the compiled kernels from one install to the next.
-INSTALL := $(PIP) install --no-build-isolation -C build-dir=$(VENV)/build
+INSTALL := $(LOCKED) --no-build-isolation -C build-dir=$(VENV)/build
 
 # mlx-cpu and mlx-cuda-13 own the same library, so one must replace the other. After `make cuda`
 # this follows every install of dependencies, since those bring mlx-cpu back.
@@ -21,7 +23,7 @@ MARK_INSTALLED = if $(BIN)/python -I -c 'import mlx.core, runner.backends._nativ
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: sample install cuda test test-all lint regression kernel-checks bench clean
+.PHONY: sample install cuda test test-all test-newest test-oldest lock lint regression kernel-checks bench clean
 
 # Set everything up, and transcribe the bundled recording.
 sample: install
@@ -37,10 +39,23 @@ cuda: install
 	$(BIN)/runner backends
 
 test: $(VENV)/.dev install
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow" $(TESTS)
 
 test-all: $(VENV)/.dev install
 	$(PYTEST)
+
+# The tests of audio, the Hub and the commands are those that a dependency's release can break.
+test-newest: $(VENV)/.dev install
+	scripts/check_versions.sh newest $(VENV)/build $(PYTEST_FLAGS) \
+		-m "not slow" -k "audio or hub or cli"
+
+test-oldest: $(VENV)/.dev install
+	scripts/check_versions.sh oldest $(VENV)/build $(PYTEST_FLAGS) -m "not slow"
+
+# Needs nothing that is built, since a stale lock may be why nothing can be.
+lock: | $(VENV)/bin/pip
+	$(LOCKED) uv
+	scripts/lock.sh $(LOCK_FLAGS)
 
 # mypy runs from another folder, so that it sees the installed package and not `runner/` alone.
 lint: $(VENV)/.dev install
@@ -62,12 +77,14 @@ bench: install
 clean:
 	rm -rf $(VENV) build
 
-$(VENV)/.dependencies: pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
-		{ echo "runner needs Python 3.10 or later: try make PYTHON=python3.12"; exit 1; }
-	test -e $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	sed -n '/^requires = \[/,/^]/s/^ *"\(.*\)",$$/\1/p' pyproject.toml > $(VENV)/build-requires.txt
-	$(PIP) install "pip>=23.1" "setuptools>=70.1" "cmake>=3.25" ninja -r $(VENV)/build-requires.txt
+$(VENV)/bin/pip:
+	@python=$$(scripts/find_python.sh "$(PYTHON)") && echo "Setting up $(VENV) with $$python" && \
+		"$$python" -m venv $(VENV)
+
+$(VENV)/.dependencies: pyproject.toml requirements.lock | $(VENV)/bin/pip
+	@scripts/find_python.sh $(VENV)/bin/python >/dev/null || { echo 'Run "make clean" first.'; exit 1; }
+	$(LOCKED) pip
+	$(LOCKED) --group build
 	@echo "Compiling the kernels: a minute or two, the first time."
 	$(INSTALL) .
 	@$(KEEP_CUDA)
