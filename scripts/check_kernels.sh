@@ -46,7 +46,7 @@ cross_build_for_mac() {
     # A real build also links nanobind and Accelerate, and Python's symbols are found at import.
     llvm-nm -m -u $out/_native.so >$out/symbols
     grep -q "from libmlx" $out/symbols
-    if grep "dynamically looked up" $out/symbols | grep -vE " (__?Py|_cblas_sgemm |__ZN8nanobind)"; then
+    if grep -vE "\(from lib| __?Py| _cblas_sgemm\b| __ZN8nanobind" $out/symbols; then
         echo "FAILED mac: no library has those symbols" >&2 && exit 1
     fi
     echo "mac: linked, with $(grep -c "from libmlx" $out/symbols) symbols from MLX"
