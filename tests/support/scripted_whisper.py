@@ -109,7 +109,8 @@ def _seconds(blocks):
 
 def _stall():
     print("stalled", file=sys.stderr, flush=True)
-    time.sleep(120)
+    for _ in range(1200):  # Python 3.15 sleeps through a signal that came just before
+        time.sleep(0.1)
 
 
 if __name__ == "__main__":
