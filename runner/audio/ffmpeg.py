@@ -1,139 +1,233 @@
-"""Compressed audio and video containers, through PyAV."""
+"""Compressed audio and video containers: a track's frames as chunks, from any time on."""
 
-import io
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import av
 import numpy as np
-from av.container import InputContainer
 
+from runner.audio import headers
+from runner.audio.clock import MAX_JITTER, Clock, Piece
 from runner.audio.decoded import (
     BLOCK_SAMPLES,
-    CUT_SHORT,
-    DAMAGED,
     Chunk,
-    Decoded,
+    Chunks,
     Undecodable,
-    Warn,
+    centre_of,
     check_layout,
     full_scale,
 )
-from runner.audio.stream import Callbacks, SeekableCallbacks, Stream
+from runner.audio.demuxer import UNPARSED, Demuxer, Frames
+from runner.audio.joins import MAX_SEARCHED_BYTES, Link
+from runner.audio.notes import Fault, Notes
+from runner.audio.options import MAX_SECONDS
+from runner.audio.stream import Span, Stream
 
-# Only formats that hold their own audio. Playlists, concat lists and the like name other files
-# and URLs, so they are not here; nor is any protocol with which one could be opened.
-_DEMUXERS = (
-    "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dsf,dss,dts,dv,eac3,flac,flv,loas,matroska,mov,mp3,mpc,"
-    "mpc8,mpeg,mpegts,mxf,nistsphere,nut,ogg,oma,rm,shn,tak,truehd,tta,voc,w64,wav,wtv,wv"
-)
-_OPTIONS = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
-# PyAV 18 raises on a tag that is not UTF-8 unless told otherwise; 19 dropped the argument.
-_LENIENT_TAGS: dict[str, Any] = (
-    {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
-)
-# These state their length; for the rest FFmpeg guesses it from the bit rate.
-_STATE_LENGTH = {"aiff", "asf", "avi", "flac", "flv", "matroska", "mov"}
+# These state their length; for the rest FFmpeg measures or guesses it.
+_STATE_LENGTH = {"aiff", "ape", "avi", "flac", "flv", "matroska", "mov", "tta", "wv"}
 _SLACK = 0.5  # seconds by which a whole file may fall short of its stated length
-_MIN_GAP, _MAX_GAP = 0.1, 600.0  # seconds; less is jitter, and more is a clock that was reset
-_MAX_OGG_PAGE = 65_307  # bytes
+# A timestamp in these is found by an index or by bisection, and means the same throughout.
+_SEEKABLE = {"ape", "asf", "flac", "flv", "matroska", "mov", "ogg", "tta", "wv"}
+_WARM_UP = 1.0  # seconds decoded before the start, since a frame depends on those before it
+_SEEK_MARGINS = (0.0, 5.0, 60.0)  # seconds; a seek may land late, and is then tried further back
+_LIVE_SECONDS = 0.1  # of a pipe's sound in a chunk
+_MAX_HEADER_BYTES = 1536  # before the first packet, beside tags and the codec's own header
+_MAX_JUNK_BYTES = 4096  # before a first frame: padding, or the frame in which a capture began
+_MAX_TRAILER_BYTES = 8192  # after the last one, in a format that keeps no index there
+_MANY_FAILURES = 8  # at the end; fewer are what a cut leaves
+_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 
 
-def decode(stream: Stream, warn: Warn) -> Decoded:
-    source: Any
-    if stream.size is None:
-        source = callbacks = Callbacks(stream)
-    else:
-        if _is_unfinished_ogg(stream, stream.size):
-            warn(CUT_SHORT)
-        callbacks = SeekableCallbacks(stream)
-        descriptor = stream.descriptor()
-        source = callbacks if descriptor is None else io.FileIO(descriptor, closefd=False)
-    try:
-        container = av.open(source, "r", container_options=_OPTIONS, **_LENIENT_TAGS)
-    except (av.FFmpegError, OSError, ValueError) as error:
-        callbacks.check()
-        raise Undecodable(
-            "it is not audio or video in a known format, or its header is damaged"
-            + ("; headerless PCM needs --raw-rate" if stream.size is None else "")
-        ) from error
-    tracks = [track for track in container.streams.audio if track.codec_context]
-    if not tracks:
-        container.close()
-        callbacks.check()
-        raise Undecodable("it has no audio track that can be decoded")
-    track = max(tracks, key=lambda track: bool(track.disposition & track.disposition.default))
-    duration = container.duration / av.time_base if (container.duration or 0) > 0 else None
-    return Decoded(duration, _blocks(container, track, duration, callbacks, warn))
+class FfmpegDecoder:
+    def __init__(
+        self, stream: Stream, track: int | None = None, stale: bool = False, from_zero: bool = False
+    ) -> None:
+        """`stale`: a WAV's size is too small. `from_zero`: timestamps count from time 0."""
+        self._stream, self._from_zero = stream, from_zero
+        self._options = {"ignore_length": "1"} if stale else {}
+        self._tag_bytes, xing = headers.id3_size(stream), headers.xing(stream)
+        asf = stream.peek(4096) if stream.peek(16) == headers.ASF_START else b""
+        self._demuxer = demuxer = Demuxer(stream, track, self._options)
+        container = demuxer.container
+        length = container.duration or 0
+        self.duration = length / av.time_base if length > 0 else None
+        self.channels = max(demuxer.track.codec_context.layout.nb_channels, 1)
+        self.tracks: Sequence[str] = [_label(each) for each in container.streams.audio]
+        self.track = container.streams.audio.index(demuxer.track) + 1
+        if rate := demuxer.track.codec_context.sample_rate:
+            check_layout(rate, self.channels)
 
+        self._stated: float | None = None  # seconds that the file says it has
+        if asf:
+            self._stated = headers.asf_duration(asf)
+        elif demuxer.format == "mp3" and xing and rate:
+            self._stated = xing.frames * (1152 if rate >= 32_000 else 576) / rate
+        elif demuxer.format in _STATE_LENGTH and not self._is_guessed():
+            self._stated = self.duration
+        if demuxer.format == "aac" and isinstance(stream, Span):
+            # Only without the parser do packets say where they lie, which shows a loss.
+            self._options = UNPARSED
+            self._reopen()
 
-def _is_unfinished_ogg(stream: Stream, size: int) -> bool:
-    """Ogg states no length, but marks its last page."""
-    stream.seek(0)
-    if stream.peek(4) != b"OggS":
-        return False
-    stream.seek(max(size - _MAX_OGG_PAGE, 0))
-    page = stream.peek(_MAX_OGG_PAGE).rpartition(b"OggS\0")[2]
-    if len(page) < 22 or not page[0] & 4:
-        return True
-    body = 22 + page[21]
-    return len(page) < body + sum(page[22:body])
-
-
-def _blocks(
-    container: InputContainer,
-    track: av.AudioStream,
-    duration: float | None,
-    callbacks: Callbacks,
-    warn: Warn,
-) -> Generator[Chunk, None, None]:
-    """The track on the container's clock, so that subtitles fit a video whose sound has gaps."""
-    with container:
-        name = container.format.name.partition(",")[0]
-        # An MP3 states its length in the same header that gives the encoder's delay.
-        stated = duration if name in _STATE_LENGTH or (name == "mp3" and track.start_time) else None
-        due = (container.start_time or 0) / av.time_base
-        heard = False
-        for frame in _frames(container, track, stated, callbacks, warn):
-            rate, channels = frame.sample_rate, frame.layout.nb_channels
-            check_layout(rate, channels)
-            start = due if frame.time is None else frame.time
-            if _MIN_GAP < start - due < _MAX_GAP:
-                gap, step = round((start - due) * rate), BLOCK_SAMPLES // channels
-                for done in range(0, gap, step):
-                    yield Chunk(rate, np.zeros((min(step, gap - done), channels), np.float32))
-            due, heard = start + frame.samples / rate, True
-            samples = full_scale(frame.to_ndarray())
-            yield Chunk(
-                rate, samples.T if frame.format.is_planar else samples.reshape(-1, channels)
-            )
-        if not heard:
+    def chunks(self, start: float, notes: Notes) -> Chunks:
+        frames = self._demuxer.frames()
+        if (first := next(frames, None)) is None:
             raise Undecodable("none of its audio can be decoded")
+        clock: Clock[av.AudioFrame] = Clock(self._origin(first[0], notes), first[0].stamp, notes)
+        frames = chain([first], frames)
+        if start > clock.due + first[0].seconds + 2 * _WARM_UP:
+            clock.pass_over(first[0])
+            frames = self._frames_from(start, clock)
+        live = not isinstance(self._stream, Span)
+        yield from _gathered(clock.place(frames), live)
+        if fault := self._fault_at_end(clock):
+            notes.note(fault, clock.due)
+        others_end = min(self._demuxer.others_end + clock.offset, self.duration or MAX_SECONDS)
+        return clock.end if clock.was_reset else max(clock.end, others_end)
+
+    def close(self) -> None:
+        self._demuxer.container.close()
+
+    def _reopen(self) -> None:
+        self.close()
+        self._demuxer = Demuxer(self._stream, self.track, self._options)
+
+    def _is_guessed(self) -> bool:
+        """Whether the duration is just the size over the bit rate, for want of a stated one."""
+        container = self._demuxer.container
+        codecs = filter(None, (each.codec_context for each in container.streams))
+        bit_rate = sum(filter(None, (codec.bit_rate for codec in codecs)))
+        return self._demuxer.format != "mov" and 0 <= container.bit_rate - bit_rate < bit_rate / 500
+
+    def _origin(self, first: Piece, notes: Notes) -> float:
+        """The timestamp of time 0: where the earliest track starts, as players have it."""
+        demuxer, container = self._demuxer, self._demuxer.container
+        junk = (demuxer.first_byte or 0) - self._tag_bytes
+        if demuxer.format in ("aac", "mp3") and junk > _MAX_JUNK_BYTES:
+            notes.note(Fault.LOSS, 0)
+        if self._from_zero or first.stamp is None:
+            return 0.0
+        origin = (
+            first.stamp if container.start_time is None else container.start_time / av.time_base
+        )
+        if len(container.streams) > 1:
+            return origin
+        tags = sum(map(len, [*container.metadata.values(), *demuxer.track.metadata.values()]))
+        header = (demuxer.first_byte or 0) - tags - len(demuxer.track.codec_context.extradata or "")
+        if origin > MAX_JITTER and header > _MAX_HEADER_BYTES and demuxer.format != "mov":
+            notes.note(Fault.LOSS, 0)  # a late start after bytes that nothing explains
+        # Sound alone is not late: that is its codec's delay.
+        return first.stamp if first.stamp - origin <= MAX_JITTER else origin
+
+    def _frames_from(self, start: float, clock: Clock[av.AudioFrame]) -> Frames:
+        """The frames that end after `start`, with `clock` set for the first of them."""
+        # The last frames of a file are always decoded, since they may be trimmed.
+        target = min(start, self._stated or self.duration or start) - _WARM_UP
+        frames = self._seek(start, target, clock)
+        if frames is None:
+            if self._demuxer.stamped or self._demuxer.format == "mp3":
+                until = min(start, self._stated or start) - _WARM_UP
+                for piece in self._demuxer.undecoded():
+                    if max(clock.due, clock.time_of(piece)) + piece.seconds > until:
+                        break
+                    clock.pass_over(piece)
+            frames = self._demuxer.frames()
+        for count, (piece, frame) in enumerate(frames):
+            if clock.time_of(piece) + piece.seconds > start:
+                return chain([(piece, frame)], frames)
+            clock.pass_over(piece, settle=count > 0)
+        return frames
+
+    def _seek(self, start: float, target: float, clock: Clock[av.AudioFrame]) -> Frames | None:
+        """The frames from `target` or a little before. None leaves the demuxer near the start."""
+        seekable = self._demuxer.format in _SEEKABLE and not self._demuxer.is_paged
+        if not seekable or not isinstance(self._stream, Span):
+            return None
+        for margin in _SEEK_MARGINS:
+            if target - margin < clock.due or not self._demuxer.seek(
+                target - margin - clock.offset
+            ):
+                break
+            first = next(frames := self._demuxer.frames(), None)
+            if first is None or first[0].stamp is None:
+                continue
+            if clock.due <= clock.time_of(first[0]) <= start - _WARM_UP / 2:
+                return chain([first], frames)
+        self._reopen()
+        next(self._demuxer.frames(), None)
+        return None
+
+    def _fault_at_end(self, clock: Clock[av.AudioFrame]) -> Fault | None:
+        demuxer, stream = self._demuxer, self._stream
+        reached = max(clock.due - min(clock.offset, 0), demuxer.others_end)
+        is_short = bool(self._stated and reached < self._stated - _SLACK and not clock.was_reset)
+        if is_short and (not demuxer.stamped or demuxer.format == "avi"):  # AVI counts its packets
+            return None if clock.has_lost else Fault.SHORT
+        if demuxer.format == "ogg" and isinstance(stream, Span | Link):
+            tail = stream.tail(headers.MAX_OGG_PAGE)
+            is_short |= not headers.ogg_is_whole(tail, bytes(demuxer.last_packet))
+            if len(demuxer.container.streams) == 1 and not clock.was_reset:
+                end = headers.ogg_last_sample(tail) * float(demuxer.track.time_base or 0)
+                is_short |= reached < end - _SLACK
+        if is_short:
+            return Fault.UNREAD if demuxer.failures >= _MANY_FAILURES else Fault.CUT
+        if demuxer.fault not in (None, Fault.JOIN) and (demuxer.stamped or not self._stated):
+            return Fault.UNREAD if demuxer.failures >= _MANY_FAILURES else Fault.CUT
+        return Fault.UNREAD if isinstance(stream, Span) and self._left_unread(stream) else None
+
+    def _left_unread(self, span: Span) -> bool:
+        """Whether more bytes follow the last packet than an index or tags would take."""
+        name = self._demuxer.format
+        if name == "mov":
+            end = max((end for _, _, end in headers.mp4_boxes(span)), default=0)
+            # An index at the start accounts for all the sound, but fragments list themselves.
+            fragments = any(kind == b"moof" for kind, _, _ in headers.mp4_boxes(span))
+            return fragments and span.size - end > 8
+        left = span.size - self._demuxer.last_byte
+        if name in ("mpeg", "mpegts") or (name in ("flv", "matroska") and not self._stated):
+            return left > _MAX_TRAILER_BYTES + span.size / 100
+        if name == "aac":
+            return left > _MAX_TRAILER_BYTES and b"APETAGEX" not in span.tail(160)
+        return span.size > MAX_SEARCHED_BYTES and left > span.size / 10
 
 
-def _frames(
-    container: InputContainer,
-    track: av.AudioStream,
-    stated: float | None,
-    callbacks: Callbacks,
-    warn: Warn,
-) -> Iterator[av.AudioFrame]:
-    reached, damaged = 0.0, False
-    try:
-        for packet in container.demux():  # every track, since the stated length is the longest's
-            callbacks.check()
-            if packet.pts is not None and packet.time_base:
-                end = (packet.pts + (packet.duration or 0)) * float(packet.time_base)
-                reached = max(reached, end)
-            if packet.stream.index == track.index:
-                try:
-                    yield from track.decode(packet)
-                except av.FFmpegError:
-                    damaged = True
-    except (av.FFmpegError, IndexError):  # PyAV's answer to a track that appears midway
-        damaged = True
-    callbacks.check()
-    if stated and reached < stated - _SLACK:
-        warn(CUT_SHORT)
-    elif damaged:
-        warn(DAMAGED)
+def _label(track: av.AudioStream) -> str:
+    """What tells a track from the others, fit to be printed."""
+    names = (track.language if track.language != "und" else None, track.metadata.get("title"))
+    return "".join(filter(str.isprintable, ", ".join(filter(None, names))))[:40]
+
+
+def _gathered(placed: Iterator[tuple[float, bool, av.AudioFrame]], live: bool) -> Iterator[Chunk]:
+    """Frames that follow each other, joined in C: NumPy takes longer over one than the codec."""
+    queue, start, full = av.AudioFifo(), 0, 0
+    for time, jumped, frame in placed:
+        frame.pts = None
+        if full and not jumped:
+            try:
+                queue.write(frame)
+            except ValueError:  # the rate, the channels or the sample type has changed
+                jumped = True
+        if jumped or not full:
+            yield from _drained(queue, start)
+            queue, start = av.AudioFifo(), round(time * frame.sample_rate)
+            queue.write(frame)
+            full = BLOCK_SAMPLES // frame.layout.nb_channels
+            full = int(_LIVE_SECONDS * frame.sample_rate) if live else full
+        if (count := queue.samples) >= full:
+            yield from _drained(queue, start)
+            start += count
+    yield from _drained(queue, start)
+
+
+def _drained(queue: av.AudioFifo, start: int) -> Iterator[Chunk]:
+    if frame := queue.read():
+        channels, dtype = frame.layout.nb_channels, _TYPES[frame.format.packed.name]
+        planes: Sequence[Any] = frame.planes[:channels]
+        if frame.format.is_planar:
+            samples = np.stack([np.frombuffer(plane, dtype, frame.samples) for plane in planes])
+        else:
+            samples = np.frombuffer(planes[0], dtype, frame.samples * channels)
+            samples = samples.reshape(-1, channels).T
+        names = [channel.name for channel in frame.layout.channels] if channels > 2 else []
+        yield Chunk(start, frame.sample_rate, full_scale(samples), centre_of(channels, names))

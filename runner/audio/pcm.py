@@ -1,4 +1,4 @@
-"""Plain WAV and headerless PCM.
+"""Plain WAV, headerless PCM and arrays.
 
 Read here because the libraries wait to fill a buffer, which delays a live pipe, and believe the
 sizes that a writer who cannot seek leaves in the header, which ends a long stream early.
@@ -6,22 +6,26 @@ sizes that a writer who cannot seek leaves in the header, which ends a long stre
 
 import re
 import struct
-from collections.abc import Generator
-from typing import NamedTuple
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from runner.audio.decoded import (
     BLOCK_SAMPLES,
-    CUT_SHORT,
     Chunk,
-    Decoded,
+    Chunks,
+    Samples,
     Undecodable,
-    Warn,
+    centre_of,
     check_layout,
     full_scale,
 )
-from runner.audio.stream import Stream
+from runner.audio.headers import id3_size
+from runner.audio.notes import Fault, Notes
+from runner.audio.options import SAMPLE_RATE
+from runner.audio.stream import Span, Stream
 
 _INTEGER, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
 # By format code and bytes a sample. Three bytes are widened to four.
@@ -30,13 +34,22 @@ _TYPES = {
     (_INTEGER, 2): "<i2",
     (_INTEGER, 3): "<i4",
     (_INTEGER, 4): "<i4",
+    (_INTEGER, 8): "<i8",
     (_FLOAT, 4): "<f4",
     (_FLOAT, 8): "<f8",
 }
 # A header with more than this before its samples is left to the libraries.
 _MAX_CHUNKS, _MAX_HEADER_BYTES = 256, 1 << 20
 _MAX_TRAILER_BYTES = 4096  # of tags between one WAV's samples and the next one's header
-_NEXT_WAV = re.compile(rb"RIFF....WAVE", re.DOTALL)
+_NEXT_WAV = re.compile(rb"(?:RIFF|RF64)....WAVE", re.DOTALL)
+_MIN_STALE_BYTES = 512  # fewer after the samples are stray bytes: 32 ms of a telephone call
+# What may follow the samples, perhaps after a byte of padding. Taggers and `cat` add the known
+# ones without telling the header.
+_KNOWN_CHUNK = re.compile(
+    rb".?(RIFF|RF64|LIST|id3 |ID3|TAG|APETAGEX|JUNK|PAD |cue |bext|iXML|_PMX|smpl)", re.DOTALL
+)
+_ANY_CHUNK = re.compile(rb"\0?[\w ]{4}...\0", re.DOTALL)
+_SPEAKERS = ("FL", "FR", "FC")  # the lowest bits of a channel mask
 
 
 class Layout(NamedTuple):
@@ -48,6 +61,17 @@ class Layout(NamedTuple):
     width: int = 2  # bytes a sample
     start: int = 0  # bytes before the first sample
     size: int | None = None  # bytes of samples; None means to the end
+    trailer: bool = False  # whether the header counts other chunks after the samples
+    centre: int | None = None
+
+    @property
+    def frame_bytes(self) -> int:
+        return self.width * self.channels
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is read here. The libraries read the rest."""
+        return (self.code, self.width) in _TYPES
 
 
 def is_placeholder(size: int) -> bool:
@@ -56,7 +80,7 @@ def is_placeholder(size: int) -> bool:
 
 
 def wav_layout(stream: Stream) -> Layout | None:
-    """The layout of an uncompressed WAV, or None for anything else. Consumes nothing."""
+    """The layout of a WAV, or None for anything else. Consumes nothing."""
     head = stream.peek(12)
     if head[:4] not in (b"RIFF", b"RF64", b"BW64") or head[8:] != b"WAVE":
         return None
@@ -69,7 +93,8 @@ def wav_layout(stream: Stream) -> Layout | None:
             # A size of 0 is true only where the file's own size says that other chunks follow.
             unknown = is_placeholder(size or total) or (size == 0 and total + 8 <= start)
             size = long_size if unknown and 0 < long_size < 2**62 else None if unknown else size
-            return layout._replace(start=start, size=size) if layout else None
+            trailer = size is not None and total > start + size
+            return layout._replace(start=start, size=size, trailer=trailer) if layout else None
         end = start + size + size % 2
         if end > _MAX_HEADER_BYTES or not tag.isascii() or not tag.decode().isprintable():
             return None
@@ -91,51 +116,146 @@ def _format(body: bytes) -> Layout | None:
     if len(body) < 16:
         return None
     code, channels, rate, _, frame_bytes, bits = struct.unpack_from("<HHIIHH", body)
+    mask = 0
     if code == _EXTENSIBLE:
-        code = int.from_bytes(body[24:26], "little")
+        mask, code = (int.from_bytes(part, "little") for part in (body[20:24], body[24:26]))
     check_layout(rate, channels)
     width = (bits + 7) // 8
-    if (code, width) not in _TYPES or frame_bytes != width * channels:
+    if frame_bytes != width * channels:
+        width = 0  # compressed, or padded in a way that the header does not describe
+    names = [name for bit, name in enumerate(_SPEAKERS) if mask >> bit & 1]
+    return Layout(rate, channels, code, width, centre=centre_of(channels, names))
+
+
+def is_stale(span: Span, layout: Layout) -> bool:
+    """Whether samples go on past the size in the header, as when a recorder died."""
+    if layout.size is None:
+        return False
+    end = layout.start + layout.size
+    wrapped = span.size - end >= 2**32
+    return wrapped or _are_samples(span.at(end, _MAX_TRAILER_BYTES), layout)
+
+
+def _are_samples(following: bytes, layout: Layout) -> bool:
+    """Whether the bytes after a WAV's stated samples are more of them, and no chunk or padding."""
+    if len(following) < _MAX_TRAILER_BYTES and len(following.strip(b"\0")) < _MIN_STALE_BYTES:
+        return False
+    return not (_KNOWN_CHUNK.match(following) or (layout.trailer and _ANY_CHUNK.match(following)))
+
+
+class PcmDecoder:
+    tracks: Sequence[str] = ()
+    track = 1
+
+    def __init__(self, stream: Stream, layout: Layout) -> None:
+        self._stream = stream
+        self.channels = layout.channels
+        size = layout.size
+        if isinstance(stream, Span):
+            if is_stale(stream, layout):
+                layout = layout._replace(size=None)
+            there = stream.size - layout.start
+            size = there if layout.size is None else min(layout.size, there)
+        self._layout = layout
+        self.duration = None if size is None else size // layout.frame_bytes / layout.rate
+
+    def chunks(self, start: float, notes: Notes) -> Chunks:
+        """Goes on through any WAVs that follow, as `cat` leaves them."""
+        stream, time = self._stream, 0.0
+        layout: Layout | None = self._layout
+        while layout:
+            stream.skip(layout.start)
+            first = round(time * layout.rate)
+            skipped = max(int(start * layout.rate) - first, 0)
+            size = yield from _chunks(stream, layout, first, skipped)
+            time += size // layout.frame_bytes / layout.rate
+            if size < (layout.size or 0):
+                notes.note(Fault.CUT, time)
+            try:
+                layout = _next_wav(stream)
+            except Undecodable:
+                notes.note(Fault.UNREAD, time)
+                break
+        return time
+
+    def close(self) -> None:
+        pass
+
+
+def _next_wav(stream: Stream) -> Layout | None:
+    """The WAV that follows the chunks after one's samples. Raises if something else does."""
+    for _ in range(_MAX_CHUNKS):
+        following = stream.peek(_MAX_TRAILER_BYTES)
+        if found := _NEXT_WAV.search(following):
+            stream.skip(found.start())
+            if (layout := wav_layout(stream)) and layout.is_plain:
+                return layout
+            break
+        if len(following) < _MAX_TRAILER_BYTES or following.lstrip(b"\0").startswith(b"APETAGEX"):
+            return None
+        if not following[0]:
+            stream.skip(len(following) - len(following.lstrip(b"\0")))
+        elif tags := id3_size(stream):
+            stream.skip(tags)
+        elif _ANY_CHUNK.match(following):
+            stream.skip(8 + int.from_bytes(following[4:8], "little"))
+        else:
+            break
+    else:
         return None
-    return Layout(rate, channels, code, width)
+    raise Undecodable("it goes on in another format")
 
 
-def decode(stream: Stream, layout: Layout, warn: Warn) -> Decoded:
-    size = layout.size
-    if stream.size is not None:
-        there = stream.size - layout.start
-        if size is not None and there - size >= 2**32:  # the 32-bit size wrapped round
-            layout = layout._replace(size=None)
-        size = there if layout.size is None else min(layout.size, there)
-    duration = None if size is None else size // (layout.width * layout.channels) / layout.rate
-    return Decoded(duration, _joined(stream, layout, warn))
+def _chunks(
+    stream: Stream, layout: Layout, first: int, skipped: int
+) -> Generator[Chunk, None, int]:
+    """One WAV from its frame `skipped`, with its frame 0 at `first`. Returns its size in bytes."""
+    frame_bytes, wanted = layout.frame_bytes, skipped * layout.frame_bytes
+    size = 2**63 if layout.size is None else layout.size
+    done, pending = 0, b""
+    while True:
+        if done == size:
+            if not _are_samples(stream.peek(_MAX_TRAILER_BYTES), layout):
+                return done
+            size = 2**63
+        if done < wanted:
+            count = stream.skip(min(wanted, size) - done)
+        else:
+            data = stream.read(min(size - done, BLOCK_SAMPLES * layout.width))
+            position = first + done // frame_bytes
+            count, pending = len(data), pending + data
+            if whole := len(pending) - len(pending) % frame_bytes:
+                octets, pending = np.frombuffer(pending, np.uint8, whole), pending[whole:]
+                yield Chunk(position, layout.rate, _planes(octets, layout), layout.centre)
+        if not count:
+            return done
+        done += count
 
 
-def _blocks(stream: Stream, layout: Layout, warn: Warn) -> Generator[Chunk, None, None]:
-    if layout.start:
-        stream.read(layout.start)  # all of it has been peeked at
-    left = 2**63 if layout.size is None else layout.size
-    pending = b""
-    while left and (data := stream.read(min(left, BLOCK_SAMPLES * layout.width))):
-        left -= len(data)
-        pending += data
-        whole = len(pending) - len(pending) % (layout.width * layout.channels)
-        octets, pending = np.frombuffer(pending, np.uint8, whole), pending[whole:]
-        if layout.width == 3:
-            octets = np.pad(octets.reshape(-1, 3), ((0, 0), (1, 0)))
-        samples = full_scale(octets.view(_TYPES[layout.code, layout.width]))
-        yield Chunk(layout.rate, samples.reshape(-1, layout.channels))
-    if left and layout.size is not None:
-        warn(CUT_SHORT)
+def _planes(octets: NDArray[np.uint8], layout: Layout) -> Samples:
+    if layout.width == 3:
+        octets = np.pad(octets.reshape(-1, 3), ((0, 0), (1, 0)))
+    samples = octets.view(_TYPES[layout.code, layout.width])
+    return full_scale(samples.reshape(-1, layout.channels).T)
 
 
-def _joined(stream: Stream, first: Layout, warn: Warn) -> Generator[Chunk, None, None]:
-    """Goes on through any WAVs that follow, as `cat` leaves them."""
-    layout: Layout | None = first
-    while layout:
-        yield from _blocks(stream, layout, warn)
-        if layout.size is None:
-            return
-        if found := _NEXT_WAV.search(stream.peek(_MAX_TRAILER_BYTES)):
-            stream.read(found.start())
-        layout = wav_layout(stream) if found else None
+class ArrayDecoder:
+    """Samples at 16 kHz, shaped (time,) or (time, channels)."""
+
+    tracks: Sequence[str] = ()
+    track = 1
+
+    def __init__(self, samples: NDArray[Any]) -> None:
+        self._planes = samples[None] if samples.ndim == 1 else samples.T
+        self.channels = len(self._planes)
+        self.duration: float | None = len(samples) / SAMPLE_RATE
+
+    def chunks(self, start: float, notes: Notes) -> Chunks:
+        step, length = BLOCK_SAMPLES // self.channels, self._planes.shape[1]
+        for at in range(int(start * SAMPLE_RATE), length, step):
+            planes = full_scale(self._planes[:, at : at + step])
+            yield Chunk(at, SAMPLE_RATE, planes, centre_of(self.channels))
+        return int(length) / SAMPLE_RATE
+
+    def close(self) -> None:
+        pass

@@ -1,43 +1,27 @@
-"""Opening a recording: which decoder reads it, and what happens to its samples."""
+"""Reading a recording as blocks, each at its time on the recording's own clock."""
 
-import os
-import re
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from functools import partial
-from itertools import groupby
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+import math
+import threading
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from runner.audio import mono, pcm
-from runner.audio.decoded import (
-    BLOCK_SAMPLES,
-    Chunk,
-    Decoded,
-    Samples,
-    Undecodable,
-    full_scale,
-)
-from runner.audio.options import MAX_CHANNELS, SAMPLE_RATE, AudioOptions
-from runner.audio.stream import Stream
-from runner.errors import InputError, RunnerWarning, UsageError
+from runner.audio.convert import SETTLING, Converter
+from runner.audio.decoded import BLOCK_SAMPLES, Chunk, Decoder, Samples, Undecodable
+from runner.audio.joins import split_file, split_pipe
+from runner.audio.notes import Fault, Notes, clock_time
+from runner.audio.options import SAMPLE_RATE, AudioOptions
+from runner.audio.sources import Part, Source, name_of, open_decoder, open_source
+from runner.audio.stream import Span, Stream, Turn
+from runner.errors import InputError
 
 __all__ = ["Audio", "Block", "Samples", "Source", "TooLongError", "open_audio"]
 
-Source = str | os.PathLike[str] | BinaryIO | NDArray[Any]
-
-# MP4, CAF, AIFF and WavPack cannot always be read front to back, so a pipe is first copied.
-_NEEDS_SEEKING = re.compile(rb"....(ftyp|moov|mdat|wide|free)|caff|FORM|wvpk", re.DOTALL)
-# libsndfile opens these, but drops audio unannounced: the end of a variable-rate MP3 with no
-# length header, and every link of a chained Ogg but the first.
-_MP3_OR_OGG = re.compile(rb"ID3|\xff[\xe0-\xff]|OggS")
-_HAS_HEADER = re.compile(rb"RIFF|fLaC|OggS|ID3[\2-\4]|FORM|caff|\x1aE\xdf\xa3|....ftyp", re.DOTALL)
-_TOO_LOUD = 100.0  # times full scale: such floats hold an integer type's range
-_LOUDEST = 32768.0  # times full scale; keeps every later square and sum finite
+_MAX_MEASURED_PARTS = 256  # with more joined files than this, the duration is not looked up
+_MAX_NAMED_TRACKS = 8
 
 
 class Block(NamedTuple):
@@ -54,34 +38,37 @@ def open_audio(
 ) -> "Audio":
     """Open a path, a binary file object, or an array of samples at 16 kHz.
 
-    The format is told from the content. No other file or URL is ever opened.
+    The format is told from the content. No other file or URL is ever opened. Reading past
+    `max_seconds` on the recording's clock raises TooLongError.
     """
     return Audio(source, options or AudioOptions(), max_seconds)
 
 
 class Audio:
-    """Iterates mono float32 blocks at 16 kHz, none empty, each as soon as it has arrived."""
+    """An open recording, whose header has been read and checked against the options."""
 
     name: str
-    duration: float | None  # seconds, as far as the header tells
-    rereadable: bool  # whether it can be iterated again; a new iteration ends the one before
+    duration: float | None  # seconds in the whole recording, as far as its header tells
+    rereadable: bool  # whether `streams` can be called again
 
     def __init__(self, source: Source, options: AudioOptions, max_seconds: float | None) -> None:
-        raw_rate, self._max_seconds = options.raw_rate, max_seconds
-        self.name = _name_of(source)
-        self._warned: set[str] = set()
-        self._start: Callable[[], Decoded]
-        with self._explained(), ExitStack() as files:
-            if isinstance(source, np.ndarray):
-                _check_array(source, raw_rate)
-                self._start, self.rereadable = partial(_decode_array, source), True
-            else:
-                stream = _open_stream(source, raw_rate, files)
-                self._start = partial(self._decode, stream, raw_rate)
-                self.rereadable = stream.size is not None
-            self.duration, self._blocks = self._start()
+        self.name = name_of(source)
+        self._options = options
+        self._max_seconds = math.inf if max_seconds is None else max_seconds
+        self._said: set[str] = set()
+        self._closed = False
+        self._lock = threading.RLock()  # held while any read moves on
+        with _explained(self.name), ExitStack() as files:
+            self._files = files
+            self._source = whole = open_source(source, options, files)
+            self.rereadable = not isinstance(whole, Stream) or isinstance(whole, Span)
+            self._parts: list[Part] = [whole]
+            if isinstance(whole, Span) and options.raw_rate is None:
+                self._parts = [*split_file(whole)]
+            self._unused: _Read | None = self._begin()
+            self.duration, channels = self._measure(self._unused.decoder)
+            self._channels = _wanted_channels(options, channels)
             self._files = files.pop_all()
-        self._begun = False
 
     def __enter__(self) -> "Audio":
         return self
@@ -91,21 +78,27 @@ class Audio:
 
     def close(self) -> None:
         """Close what was opened here. A caller's file object stays open."""
+        self._closed = True
         # A thread that is still waiting on a live pipe keeps it, as closing would wait too.
-        if not self._blocks.gi_running:  # type: ignore[attr-defined]
-            self._blocks.close()
-            self._files.close()
+        if self._lock.acquire(blocking=self.rereadable):
+            try:
+                self._files.close()
+            finally:
+                self._lock.release()
 
     def streams(self) -> list[Iterator[Block]]:
-        return [self._placed()]
+        """Start a read: one stream, or one for each channel, which should be read in step.
 
-    def _placed(self) -> Iterator[Block]:
-        start = 0
-        for samples in self._samples():
-            if self._max_seconds and start + len(samples) > self._max_seconds * SAMPLE_RATE:
-                raise TooLongError(f"{self.name} is over {self._max_seconds:g} s long")
-            yield Block(start, samples)
-            start += len(samples)
+        Blocks come in order, each as soon as it has arrived. A long gap is a jump in `start`.
+        """
+        with _explained(self.name), self._lock:
+            if self._closed:
+                raise Undecodable("it has been closed")
+            if self._unused is None and not self.rereadable:
+                raise Undecodable("a pipe can be read only once")
+            read, self._unused = self._unused or self._begin(), None
+            blocks = self._files.enter_context(closing(self._blocks(read)))
+        return _Fork(blocks, len(self._channels or [0]), self._lock).streams()
 
     def __iter__(self) -> Iterator[Samples]:
         """The first stream's samples from time 0, with silence for its gaps."""
@@ -116,112 +109,144 @@ class Audio:
             yield samples
             done = start + len(samples)
 
-    def _samples(self) -> Iterator[Samples]:
-        with self._explained():
-            if self._begun:
-                if not self.rereadable:
-                    raise Undecodable("a pipe can be read only once")
-                self._blocks.close()
-                self._blocks = self._start().blocks
-            self._begun = True
-            with closing(self._blocks) as blocks:
-                # A broadcast or a chained file may change its layout midway.
-                runs = groupby(blocks, lambda block: (block.rate, block.frames.shape[1]))
-                for (rate, channels), run in runs:
-                    mended = (self._mend(block.frames) for block in run)
-                    yield from filter(
-                        len, mono.resample(mono.downmix(mended, rate, channels), rate)
-                    )
+    def _begin(self) -> "_Read":
+        source = self._source
+        is_split = self.rereadable or self._options.raw_rate is not None
+        parts = split_pipe(source) if isinstance(source, Stream) and not is_split else self._parts
+        turn = Turn(source if isinstance(source, Stream) else None)
+        return self._files.enter_context(closing(_Read(iter(parts), self._options, turn)))
 
-    def _decode(self, stream: Stream, raw_rate: int | None) -> Decoded:
-        if stream.size is not None:
-            stream.seek(0)
-        layout = pcm.wav_layout(stream)
-        if raw_rate is not None:
-            if layout or _HAS_HEADER.match(stream.peek(8)):
-                raise Undecodable("it has its own header; leave out --raw-rate")
-            layout = pcm.Layout(raw_rate)
-        if layout:
-            return pcm.decode(stream, layout, self._warn)
-        if not stream.peek(1):
-            raise Undecodable("it is empty")
-        if stream.size is not None and not _MP3_OR_OGG.match(stream.peek(4)):
-            from runner.audio import sndfile
+    def _measure(self, first: Decoder) -> tuple[float | None, int]:
+        """The duration and the most channels, over all the joined files."""
+        durations, channels = [first.duration], first.channels
+        for part in self._parts[1:_MAX_MEASURED_PARTS]:
+            with suppress(Undecodable), closing(open_decoder(part, self._options)) as decoder:
+                durations.append(decoder.duration)
+                channels = max(channels, decoder.channels)
+        known = None not in durations and len(self._parts) <= _MAX_MEASURED_PARTS
+        return sum(filter(None, durations), 0.0) if known else None, channels
 
-            if decoded := sndfile.decode(stream, self._warn):
-                return decoded
-        from runner.audio import ffmpeg
-
-        return ffmpeg.decode(stream, self._warn)
-
-    def _mend(self, frames: Samples) -> Samples:
-        peak = np.maximum(-frames.min(), frames.max()) if frames.size else 0
-        if peak <= _LOUDEST:
-            if peak > _TOO_LOUD:
-                self._warn("is far above full scale, which garbles it; floats should be -1 to 1")
-            return frames
-        self._warn("holds samples that are not finite or far out of range; using silence for them")
-        return np.where(np.abs(frames) <= _LOUDEST, frames, np.float32(0))
-
-    def _warn(self, problem: str) -> None:
-        if problem not in self._warned:
-            self._warned.add(problem)
-            warnings.warn(f"{self.name} {problem}", RunnerWarning, stacklevel=2)
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (Undecodable, OSError) as error:
-            reason = getattr(error, "strerror", None) or error
-            raise InputError(f"cannot read {self.name}: {reason}") from error
+    def _blocks(self, read: "_Read") -> Generator[list[Block], None, None]:
+        """A block for each stream at a time."""
+        start, end = float(self._options.start or 0), float(self._options.end or math.inf)
+        notes = Notes(self.name, self._said, start, end)
+        if self._options.track is None and len(read.decoder.tracks) > 1:
+            notes.say(_other_tracks(read.decoder))
+        converter = Converter(self._channels, self._options.channel == "each", notes)
+        chunks = read.chunks(max(start - SETTLING, 0), notes)
+        done, last = round(start * SAMPLE_RATE), round(min(end * SAMPLE_RATE, 2**62))
+        with _explained(self.name):
+            for at, streams in converter.convert(chunks, start):
+                first, stop = max(at, done), min(at + len(streams[0]), last)
+                notes.reach(stop / SAMPLE_RATE)
+                if first < stop:
+                    if stop > self._max_seconds * SAMPLE_RATE:
+                        limit = clock_time(self._max_seconds)
+                        raise TooLongError(f"{self.name} runs past the limit of {limit}; split it")
+                    yield [Block(first, samples[first - at : stop - at]) for samples in streams]
+                    done = stop
+                if stop == last:
+                    break
+            if start and read.end is not None and start >= read.end:
+                raise Undecodable(
+                    f"the start, {clock_time(start)}, is past its end at {clock_time(read.end)}"
+                )
+        read.close()
+        converter.hint()
+        notes.finish()
 
 
-def _name_of(source: Source) -> str:
-    if isinstance(source, str | os.PathLike):
-        return os.fspath(source)
-    name = getattr(source, "name", None)
-    return name if isinstance(name, str) else "the audio"
+class _Read:
+    """One pass through the files that a source holds, each on the clock after the one before."""
+
+    def __init__(self, parts: Iterator[Part], options: AudioOptions, turn: Turn) -> None:
+        self._parts, self._options, self._turn = parts, options, turn
+        self.end: float | None = None  # seconds, once it has been reached
+        with turn:
+            self.decoder = open_decoder(next(parts), options)
+
+    def chunks(self, start: float, notes: Notes) -> Iterator[Chunk]:
+        yield from self._decode(start, notes)
+        for part in self._parts:
+            self.close()
+            notes.join()
+            try:
+                self.decoder = open_decoder(part, self._options)
+                yield from self._decode(start, notes)
+            except Undecodable:
+                notes.note(Fault.LOSS, 0)
+        self.end = notes.offset
+
+    def close(self) -> None:
+        self.decoder.close()
+
+    def _decode(self, start: float, notes: Notes) -> Iterator[Chunk]:
+        chunks = self.decoder.chunks(max(start - notes.offset, 0), notes)
+        while True:
+            try:
+                with self._turn:
+                    chunk = next(chunks)
+            except StopIteration as stop:
+                notes.offset += stop.value
+                return
+            yield chunk._replace(start=chunk.start + round(notes.offset * chunk.rate))
 
 
-def _open_stream(
-    source: str | os.PathLike[str] | BinaryIO, raw_rate: int | None, files: ExitStack
-) -> Stream:
-    if isinstance(source, str | os.PathLike):
-        if "://" in os.fspath(source) and not Path(source).exists():
-            raise Undecodable("URLs are not fetched; download it, or pipe it in")
-        source = files.enter_context(Path(source).open("rb", buffering=0))  # noqa: SIM115
-    elif not hasattr(source, "read") or not isinstance(source.read(0), bytes):
-        raise UsageError(
-            "audio must be a path, a binary file object or a NumPy array, "
-            f"not {type(source).__name__}"
-        )
-    stream = Stream(source)
-    if stream.size is None and raw_rate is None and _NEEDS_SEEKING.match(stream.peek(8)):
-        import tempfile
+class _Fork:
+    """Hands one read's blocks to its streams, and holds them for those that are behind."""
 
-        copy = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        while data := stream.read(1 << 20):
-            copy.write(data)
-        copy.seek(0)
-        return Stream(copy)
-    return stream
+    def __init__(self, blocks: Iterator[list[Block]], count: int, lock: threading.RLock) -> None:
+        self._blocks, self._lock = blocks, lock
+        self._queues: list[deque[Block]] = [deque() for _ in range(count)]
+        self._error: BaseException | None = None
 
+    def streams(self) -> list[Iterator[Block]]:
+        return [self._stream(queue) for queue in self._queues]
 
-def _check_array(samples: NDArray[Any], raw_rate: int | None) -> None:
-    if raw_rate is not None:
-        raise UsageError("an array of samples must be at 16 kHz; the raw rate is for bytes")
-    shaped = samples.ndim == 1 or (samples.ndim == 2 and 1 <= samples.shape[1] <= MAX_CHANNELS)
-    if not shaped or not (samples.dtype.kind == "f" or samples.dtype in (np.int16, np.int32)):
-        raise UsageError(
-            "samples must be floats, int16 or int32, shaped (time,) or (time, channels), "
-            f"not {samples.dtype} {samples.shape}"
-        )
+    def _stream(self, queue: deque[Block]) -> Iterator[Block]:
+        while queue or self._fill(queue):
+            yield queue.popleft()
+
+    def _fill(self, queue: deque[Block]) -> bool:
+        with self._lock:
+            if queue:  # another thread was filling it
+                return True
+            if self._error:
+                raise self._error
+            try:
+                blocks = next(self._blocks, [])
+            except BaseException as error:
+                self._error = error  # or the other streams would seem to have ended
+                raise
+            for each, block in zip(self._queues, blocks, strict=False):
+                each.append(block)
+            return bool(blocks)
 
 
-def _decode_array(samples: NDArray[Any]) -> Decoded:
-    frames = samples[:, None] if samples.ndim == 1 else samples
-    step = BLOCK_SAMPLES // frames.shape[1]
-    pieces = (frames[at : at + step] for at in range(0, len(frames), step))
-    blocks = (Chunk(SAMPLE_RATE, full_scale(piece)) for piece in pieces)
-    return Decoded(len(frames) / SAMPLE_RATE, blocks)
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (Undecodable, OSError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read {name}: {reason}") from error
+
+
+def _wanted_channels(options: AudioOptions, channels: int) -> list[int] | None:
+    if options.channel is None:
+        return None
+    if options.channel == "each":
+        return list(range(channels))
+    if options.channel > channels:
+        raise Undecodable(f"it has no channel {options.channel}; it has {channels}")
+    return [options.channel - 1]
+
+
+def _other_tracks(decoder: Decoder) -> str:
+    names = [f"{at} ({label})" if label else str(at) for at, label in enumerate(decoder.tracks, 1)]
+    heard = names.pop(decoder.track - 1)
+    others = ", ".join(names[:_MAX_NAMED_TRACKS]) + " and more" * (len(names) > _MAX_NAMED_TRACKS)
+    return (
+        f"has {len(decoder.tracks)} audio tracks: using track {heard}, and not {others}; "
+        "choose with --track"
+    )

@@ -2,22 +2,22 @@
 
 import io
 import os
+import re
+from collections.abc import Callable, Iterator
 from typing import BinaryIO
+
+_SCAN_BYTES = 1 << 20  # searched at a time
+_LONGEST_MATCH = 64  # bytes
 
 
 class Stream:
-    """The bytes of `file` from where it stands. It has no name, so no decoder goes by one."""
+    """Bytes that can be read once, in order. It has no name, so no decoder goes by one."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self._read = getattr(file, "read1", file.read)
+    size: int | None = None
+
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read = read
         self._ahead = b""
-        self._origin = 0
-        self.size: int | None = None  # None for a pipe
-        if hasattr(file, "seek") and getattr(file, "seekable", lambda: True)():
-            self._origin = file.tell()
-            self.size = file.seek(0, os.SEEK_END) - self._origin
-            file.seek(self._origin)
 
     def read(self, count: int) -> bytes:
         """Up to `count` bytes, as soon as there are any."""
@@ -28,26 +28,111 @@ class Stream:
 
     def peek(self, count: int) -> bytes:
         """The next `count` bytes, fewer only at the end, which stay to be read."""
-        while len(self._ahead) < count and (data := self._read(max(count, 4096))):
+        return self.arrived(count)[:count]
+
+    def arrived(self, least: int) -> bytes:
+        """All that has been read ahead, once that is `least` bytes or the end has come."""
+        while len(self._ahead) < least and (data := self._read(max(least, 4096))):
             self._ahead += data
-        return self._ahead[:count]
+        return self._ahead
+
+    def skip(self, count: int) -> int:
+        """Pass over `count` bytes, and say how many there were."""
+        done = 0
+        while done < count and (data := self.read(min(count - done, _SCAN_BYTES))):
+            done += len(data)
+        return done
+
+
+class Span(Stream):
+    """A stretch of a seekable file. It has its own position, so several can share the file."""
+
+    size: int
+
+    def __init__(self, file: BinaryIO, origin: int, size: int, descriptor: int | None) -> None:
+        super().__init__(self._next)
+        self._file, self._origin, self.size = file, origin, size
+        self._descriptor = descriptor
+        self._position = 0
+
+    def at(self, position: int, count: int) -> bytes:
+        """`count` bytes from `position`, fewer only at the end."""
+        data, end = b"", min(position + count, self.size)
+        while position + len(data) < end:
+            where, wanted = self._origin + position + len(data), end - position - len(data)
+            if self._descriptor is None:
+                self._file.seek(where)
+                piece = self._file.read(wanted)
+            else:
+                piece = os.pread(self._descriptor, wanted, where)
+            if not piece:
+                break
+            data += piece
+        return data
+
+    def tail(self, count: int) -> bytes:
+        return self.at(max(self.size - count, 0), count)
+
+    def cut(self, start: int = 0, end: int | None = None) -> "Span":
+        size = (self.size if end is None else end) - start
+        return Span(self._file, self._origin + start, size, self._descriptor)
+
+    def find(self, pattern: re.Pattern[bytes]) -> Iterator[int]:
+        for position in range(0, self.size, _SCAN_BYTES):
+            found = pattern.finditer(self.at(position, _SCAN_BYTES + _LONGEST_MATCH))
+            yield from (position + each.start() for each in found if each.start() < _SCAN_BYTES)
 
     def seek(self, position: int) -> None:
-        self._ahead = b""
-        self._file.seek(self._origin + position)
+        self._ahead, self._position = b"", position
+
+    def skip(self, count: int) -> int:
+        position = self._position - len(self._ahead)
+        count = max(min(count, self.size - position), 0)
+        self.seek(position + count)
+        return count
 
     def descriptor(self) -> int | None:
-        """A rewound descriptor of these very bytes, if there is one.
+        """A rewound descriptor of these very bytes, if there is one. Use it within a `Turn`.
 
         A C decoder that reads it never calls back into Python, where Ctrl-C would be swallowed.
         """
-        raw = getattr(self._file, "raw", self._file)
-        if self.size is None or self._origin or not isinstance(raw, io.FileIO):
+        if self._descriptor is None or self._origin:
             return None
-        self._ahead = b""
-        self._file.seek(0, os.SEEK_END)  # empties Python's buffer, which is about to be wrong
-        raw.seek(0)
-        return raw.fileno()
+        if os.fstat(self._descriptor).st_size != self.size:
+            return None
+        os.lseek(self._descriptor, 0, os.SEEK_SET)
+        return self._descriptor
+
+    def _next(self, count: int) -> bytes:
+        data = self.at(self._position, count)
+        self._position += len(data)
+        return data
+
+
+def open_stream(file: BinaryIO) -> Stream:
+    """The bytes of `file` from where it stands."""
+    if not (hasattr(file, "seek") and getattr(file, "seekable", lambda: True)()):
+        return Stream(getattr(file, "read1", file.read))
+    origin = file.tell()
+    size = file.seek(0, os.SEEK_END) - origin  # also empties Python's buffer, which we go around
+    raw = getattr(file, "raw", file)
+    return Span(file, origin, max(size, 0), raw.fileno() if isinstance(raw, io.FileIO) else None)
+
+
+class Turn:
+    """One reader's turn at a file that others read too: it finds the descriptor as it left it."""
+
+    def __init__(self, stream: Stream | None) -> None:
+        self._descriptor = stream._descriptor if isinstance(stream, Span) else None
+        self._offset = 0
+
+    def __enter__(self) -> None:
+        if self._descriptor is not None:
+            os.lseek(self._descriptor, self._offset, os.SEEK_SET)
+
+    def __exit__(self, *_: object) -> None:
+        if self._descriptor is not None:
+            self._offset = os.lseek(self._descriptor, 0, os.SEEK_CUR)
 
 
 class Callbacks:
@@ -72,23 +157,20 @@ class Callbacks:
 
 
 class SeekableCallbacks(Callbacks):
-    """The same for a file object that has no descriptor."""
+    """The same for a span that has no descriptor."""
 
-    def __init__(self, stream: Stream) -> None:
-        super().__init__(stream)
-        stream.seek(0)
+    def __init__(self, span: Span) -> None:
+        self._span = span.cut()
+        super().__init__(self._span)
 
     def readinto(self, buffer: memoryview) -> int:
-        filled = 0
-        while filled < len(buffer) and (data := self.read(len(buffer) - filled)):
-            buffer[filled : filled + len(data)] = data
-            filled += len(data)
-        return filled
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        size = self._stream.size or 0
-        self._position = max(offset + (0, self._position, size)[whence], 0)
-        self._stream.seek(min(self._position, size))
+        self._position = max(offset + (0, self._position, self._span.size)[whence], 0)
+        self._span.seek(self._position)
         return self._position
 
     def tell(self) -> int:
