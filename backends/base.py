@@ -17,7 +17,6 @@ from runner.backends import host, recurrences
 from runner.backends.types import (
     Activation,
     Function,
-    Graph,
     KeysValues,
     KvCache,
     Matrix,
@@ -73,6 +72,7 @@ class Backend(ABC):
         self.threads = host.thread_count(threads)
         self.bits = {"int8": 8, "int4": 4}.get(self.precision)
         self.dtype = mx.float32  # of the arithmetic
+        self.encoder_batch_size = 1  # windows in one pass of Whisper's encoder
         # With no limit, MLX on a GPU or a Mac caches freed buffers until memory is full.
         Backend._process_cache_limit = max(Backend._process_cache_limit, self.buffer_cache_limit())
         mx.set_cache_limit(Backend._process_cache_limit)
@@ -110,14 +110,6 @@ class Backend(ABC):
         - is traced again for each new scalar, so pass a number that often changes as an array.
         """
         return function
-
-    def map_batch(self, graph: Graph, x: mx.array) -> mx.array:
-        """`graph(x)[0]` in micro-batches, to bound its activations. A CPU's are of one item."""
-        items = []
-        for index in range(x.shape[0]):
-            items.append(graph(x[index : index + 1])[0])
-            mx.eval(items[-1])
-        return mx.concatenate(items)
 
     def for_sampling(self, logits: mx.array) -> Any:
         """float32 logits as an `xp` array: NumPy's on a CPU, where stock MLX is not vectorised."""

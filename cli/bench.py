@@ -5,14 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from runner.audio import AudioOptions
 from runner.cli import options, rwkv, terminal, whisper
 from runner.cli.compare import recordings
+from runner.diagnostics.tables import table
 from runner.errors import BackendError
-from runner.models.whisper.options import MAX_BATCH_SIZE
-from runner.tables import table
+from runner.speech.options import MAX_BATCH_SIZE
 
 if TYPE_CHECKING:
-    from runner.bench import RwkvBench, WhisperBench
+    from runner.diagnostics.bench import RwkvBench, WhisperBench
 
 _SETTINGS = (
     "backends",
@@ -68,7 +69,7 @@ def command() -> None:
 @_measuring
 def bench_rwkv(context: click.Context, /, **values: Any) -> None:
     """Time the reading of a random prompt, and greedy decoding."""
-    from runner.bench import RwkvBench
+    from runner.diagnostics.bench import RwkvBench
 
     settings = options.take(values, *_SETTINGS)
     context.exit(_bench(RwkvBench(**values), **settings))
@@ -76,6 +77,7 @@ def bench_rwkv(context: click.Context, /, **values: Any) -> None:
 
 @command.command("whisper")
 @whisper.input_options
+@options.of(AudioOptions, "raw_rate")
 @options.model("base")
 @_count("-n", "--max-tokens", default=100, most=448, help="To write for a window.")
 @_count("--batch-size", default=1, most=MAX_BATCH_SIZE, help="Windows together.")
@@ -85,10 +87,11 @@ def bench_whisper(context: click.Context, /, **values: Any) -> None:
 
     Given recordings, the real-time factor is that of transcribing them with the defaults.
     """
-    from runner.bench import WhisperBench
+    from runner.diagnostics.bench import WhisperBench
 
     settings = options.take(values, *_SETTINGS)
-    with recordings(whisper.take_inputs(values), values["raw_rate"]) as paths:
+    reading = AudioOptions(raw_rate=values["raw_rate"])
+    with recordings(whisper.take_inputs(values), reading) as paths:
         code = _bench(WhisperBench(recordings=paths, **values), **settings)
     context.exit(code)
 
@@ -104,8 +107,8 @@ def _bench(
     output_format: str,
     quiet: bool,
 ) -> int:
-    from runner.bench import bench
-    from runner.targets import choose_targets
+    from runner.diagnostics.bench import bench
+    from runner.diagnostics.targets import choose_targets
 
     if backends is None and backend != "auto":
         backends = backend

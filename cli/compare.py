@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from runner.audio import AudioOptions
 from runner.cli import options, prompts, rwkv, terminal, whisper
 from runner.errors import InputError, UsageError
+from runner.speech.options import SpeechOptions
 
 if TYPE_CHECKING:
-    from runner.compare.recorder import Workload
+    from runner.diagnostics.compare.recorder import Workload
 
 DIFFERENT = 3  # the exit code
 
@@ -60,7 +62,7 @@ def command() -> None:
 @_comparing
 def compare_rwkv(context: click.Context, /, **values: Any) -> None:
     """Compare a continuation. Here it is greedy and 64 tokens long, unless asked otherwise."""
-    from runner.compare.rwkv import Prompt, RwkvWorkload
+    from runner.diagnostics.compare.rwkv import Prompt, RwkvWorkload
 
     settings = _take_settings(values)
     rwkv.check_combination(values)
@@ -90,30 +92,30 @@ def _requests(path: str, usual: dict[str, Any], chat: bool) -> list[tuple[str, A
 @command.command("whisper")
 @whisper.input_options
 @options.model("base")
-@whisper.decoding_options
+@options.of(SpeechOptions, without=["live"])
 @_comparing
 def compare_whisper(context: click.Context, /, **values: Any) -> None:
     """Compare the transcription of recordings."""
-    from runner.compare.whisper import WhisperWorkload
+    from runner.diagnostics.compare.whisper import WhisperWorkload
 
     settings = _take_settings(values)
     inputs = whisper.take_inputs(values)
     if not inputs:
         raise UsageError("give a recording, a folder, or - for standard input")
-    decoding = options.take(values, *whisper.DECODING)
-    with recordings(inputs, values["raw_rate"]) as paths:
+    decoding = options.take_given(values, SpeechOptions)
+    with recordings(inputs, SpeechOptions(**decoding)) as paths:
         options.check_target(settings["save"], *paths)
         code = _compare(WhisperWorkload(recordings=paths, options=decoding, **values), **settings)
     context.exit(code)
 
 
 @contextmanager
-def recordings(inputs: Sequence[str], raw_rate: int | None) -> Iterator[list[str]]:
+def recordings(inputs: Sequence[str], reading: AudioOptions) -> Iterator[list[str]]:
     """Files that other processes can read again and again: a pipe is copied to one."""
-    from runner.audio import AudioOptions, open_audio
+    from runner.audio import open_audio
     from runner.jobs.plan import find_recordings, is_stream
 
-    found, problems = find_recordings(inputs, raw=raw_rate is not None)
+    found, problems = find_recordings(inputs, raw=reading.raw_rate is not None)
     if problems:
         raise problems[0]
     with tempfile.TemporaryDirectory(prefix="runner-") as folder:
@@ -121,8 +123,7 @@ def recordings(inputs: Sequence[str], raw_rate: int | None) -> Iterator[list[str
         for index, (path, name) in enumerate(found):
             if is_stream(path) or path.startswith("/dev/"):
                 path = _copy(path, Path(folder, str(index), Path(name).name))
-            # Refused before a model is fetched.
-            open_audio(path, AudioOptions(raw_rate=raw_rate)).close()
+            open_audio(path, reading).close()  # refused before a model is fetched
             paths.append(path)
         yield paths
 
@@ -139,7 +140,7 @@ def _copy(stream: str, copy: Path) -> str:
 
 def _take_settings(values: dict[str, Any]) -> dict[str, Any]:
     """What `_compare` takes, checked as far as it can be without reading the input."""
-    from runner.targets import choose_targets
+    from runner.diagnostics.targets import choose_targets
 
     listed, backend, precision = (values.pop(name) for name in ("backends", "backend", "precision"))
     save, against = values["save"], values["against"]
@@ -170,9 +171,9 @@ def _compare(
     quiet: bool,
     **settings: Any,
 ) -> int:
-    from runner.compare.baseline import read_baseline
-    from runner.compare.comparison import compare
-    from runner.compare.reports import REPORTS
+    from runner.diagnostics.compare.baseline import read_baseline
+    from runner.diagnostics.compare.comparison import compare
+    from runner.diagnostics.compare.reports import REPORTS
 
     result = compare(
         workload,

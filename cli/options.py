@@ -1,7 +1,7 @@
 """The options that every model command takes."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ import click
 from runner.backends import BACKENDS, PRECISIONS, host
 from runner.cli import terminal
 from runner.errors import OutputError, UsageError
+from runner.options import Declared, declared
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -27,6 +28,36 @@ def combined(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
         return command
 
     return decorate
+
+
+def of(declaring: Any, *names: str, without: Sequence[str] = ()) -> Callable[[Command], Command]:
+    """The flags of a dataclass's options: those named, or else all but some."""
+    chosen = (each for each in declared(declaring) if each.name in (names or [each.name]))
+    return combined(*(_flag(each) for each in chosen if each.name not in without))
+
+
+def _flag(option: Declared) -> Callable[[Any], Any]:
+    """It passes None unless it is given, which leaves the default to the class."""
+    word = option.name.replace("_", "-")
+    short = [flag for flag in option.flags if not flag.startswith("--")]
+    flags = [*short, f"--{word}", *(flag for flag in option.flags if flag not in short)]
+    if option.kind is bool:
+        flags = [f"--{word}/--no-{word}"] if option.default else flags
+        return click.option(*flags, option.name, is_flag=True, default=None, help=option.help)
+    return click.option(
+        *flags,
+        option.name,
+        type=click.Choice(option.choices) if option.choices else option.kind,
+        metavar=option.metavar or ("N" if option.kind is int else None),
+        multiple=option.repeatable,
+        help=option.help,
+    )
+
+
+def take_given(values: dict[str, Any], declaring: Any) -> dict[str, Any]:
+    """Move a dataclass's options out of a command's keyword arguments, and keep those given."""
+    taken = take(values, *(each.name for each in declared(declaring)))
+    return {name: value for name, value in taken.items() if value is not None}
 
 
 def take(values: dict[str, Any], *names: str) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import click
 import runner
 from runner.cli import options, prompts, rwkv_output, terminal
 from runner.errors import UsageError
+from runner.text.options import TextOptions
 from runner.weights.names import DEFAULT_RWKV
 
 LOADING = (*options.LOADING, "tokenizer")
@@ -28,34 +29,7 @@ input_options = options.combined(
     ),
 )
 # Each is passed under the name that `Rwkv.generate` takes, and is None unless given.
-decoding_options = options.combined(
-    click.option(
-        "-n",
-        "--max-tokens",
-        "--sample-len",
-        "max_tokens",
-        type=int,
-        metavar="N",
-        help="Default: 256, or 4096 with --chat.",
-    ),
-    click.option("--temperature", type=float, help="0 is greedy. Default: 1."),
-    click.option("--top-p", type=float, help="Keep this much probability. Default: 0.85."),
-    click.option("--top-k", type=int, metavar="N", help="Keep the N likeliest tokens."),
-    click.option("--min-p", type=float, help="Drop tokens under this share of the likeliest."),
-    click.option("--presence-penalty", type=float, help="Subtract from tokens already written."),
-    click.option("--frequency-penalty", type=float, help="The same, for each time written."),
-    click.option("--penalty-decay", type=float, help="Multiply those counts by this each step."),
-    click.option("--repeat-penalty", type=float, help="Divide recent tokens' logits by this."),
-    click.option("--repeat-last-n", type=int, metavar="N", help="What is recent. Default: 64."),
-    click.option(
-        "--stop",
-        metavar="TEXT",
-        multiple=True,
-        help="End before this text; repeatable.",
-    ),
-    click.option("--ignore-eos", is_flag=True, help="Go on past the end-of-text token."),
-    options.seed,
-)
+decoding_options = options.of(TextOptions)
 mode_options = options.combined(
     click.option("--chat", is_flag=True, help="Reply to the prompt, or converse on a terminal."),
     click.option("--system", metavar="TEXT", help="The chat's system message."),
@@ -114,7 +88,6 @@ def read_prompt(prompt: str | None, prompt_file: str | None) -> str | None:
 def command(context: click.Context, /, output_format: str, quiet: bool, **values: Any) -> None:
     """Generate or score text with RWKV 4 to 7."""
     from runner.cli import rwkv_batch, rwkv_chat
-    from runner.models.rwkv.options import Options
 
     check_combination(values)
     loading = options.take(values, *LOADING)
@@ -124,7 +97,7 @@ def command(context: click.Context, /, output_format: str, quiet: bool, **values
     turn = options.take(values, "system", "think")
 
     # Whatever can be refused without the model is refused before it is downloaded.
-    Options().updated(values)  # type: ignore[arg-type]
+    TextOptions().updated(values)
     options.check_target(save, loading["model"], loading["tokenizer"], source["prompt_file"])
     text = prompts.read_batch(batch) if batch else read_prompt(**source)
     if text is None and not chat and load is None:

@@ -5,7 +5,6 @@ from typing import Any
 
 import click
 
-import runner
 from runner.cli import options, terminal
 from runner.cli.options import Command
 from runner.errors import BackendError, UsageError
@@ -60,6 +59,8 @@ def command(host: str, port: int, api_key: str | None, seed: int, **values: Any)
     try:
         from runner.server import running
         from runner.server.service import Served
+        from runner.speech.model import WhisperModel
+        from runner.text.model import RwkvModel
     except ImportError as error:
         if (error.name or "").partition(".")[0] not in _EXTRA:
             raise
@@ -71,9 +72,9 @@ def command(host: str, port: int, api_key: str | None, seed: int, **values: Any)
     with running.listen(host, port, api_key) as listener:
         models = {}
         if name := names.get("rwkv"):
-            models["rwkv"] = Served(name, runner.load_rwkv(name, tokenizer=tokenizer, **loading))
+            models["rwkv"] = Served(name, RwkvModel.load(name, tokenizer=tokenizer, **loading))
         if name := names.get("whisper"):
-            models["whisper"] = Served(name, runner.load_whisper(name, **loading))
+            models["whisper"] = Served(name, WhisperModel.load(name, **loading))
         server = running.Server(models, Limits(**values), api_key and api_key.strip(), seed)
         terminal.emit(f"Serving {' and '.join(names.values())} at {running.url_of(listener)}\n")
         server.run(listener)

@@ -7,21 +7,8 @@ import click
 
 from runner.cli import options, terminal
 from runner.errors import UsageError
-from runner.models.whisper.options import TASKS, Options
+from runner.speech.options import SpeechOptions
 from runner.transcripts import FORMATS, LineLimits
-
-# What `Whisper.transcribe` takes from `decoding_options`.
-DECODING = (
-    "language",
-    "task",
-    "initial_prompt",
-    "vad",
-    "batch_size",
-    "beam_size",
-    "fallback",
-    "word_timestamps",
-    "seed",
-)
 
 input_options = options.combined(
     click.argument("paths", nargs=-1, type=click.Path(readable=False), metavar="[INPUT]..."),
@@ -33,27 +20,6 @@ input_options = options.combined(
         type=click.Path(readable=False),
         help="A file, a folder, or - for stdin. Repeatable.",
     ),
-    click.option(
-        "--raw-rate", type=int, metavar="HZ", help="The input is headerless 16-bit mono PCM."
-    ),
-)
-
-decoding_options = options.combined(
-    click.option("-l", "--language", help="Such as en or German. Default: detected."),
-    click.option(
-        "--task", type=click.Choice(TASKS), default=TASKS[0], help="Translation is into English."
-    ),
-    click.option("--initial-prompt", help="Names and jargon, in force for the whole recording."),
-    click.option(
-        "--vad/--no-vad", default=True, help="Skip silence and decode in batches. Default: on."
-    ),
-    click.option("--batch-size", type=int, metavar="N", help="Windows decoded together."),
-    click.option("--beam-size", type=int, metavar="N", help="Default: greedy."),
-    click.option(
-        "--fallback/--no-fallback", default=True, help="Retry a doubtful window. Default: on."
-    ),
-    click.option("--word-timestamps", is_flag=True, help="Time each word."),
-    options.seed,
 )
 
 
@@ -65,7 +31,7 @@ def take_inputs(values: dict[str, Any]) -> list[str]:
 @click.command("whisper")
 @input_options
 @options.model("base")
-@decoding_options
+@options.of(SpeechOptions)
 @click.option(
     "-f",
     "--format",
@@ -83,7 +49,6 @@ def take_inputs(values: dict[str, Any]) -> list[str]:
     help="Write a.wav to DIR/a.txt, and so on.",
 )
 @click.option("--resume", is_flag=True, help="Skip finished files; go on with a half-done one.")
-@click.option("--live", is_flag=True, help="Print each phrase of an endless stream as it ends.")
 @click.option("--ray", metavar="ADDRESS", help="Spread the files over Ray: local, auto, HOST:PORT.")
 @click.option(
     "--ray-workers", type=click.IntRange(min=1), metavar="N", help="Default: as many as fit."
@@ -101,13 +66,12 @@ def command(context: click.Context, /, **values: Any) -> None:
       runner whisper interviews/ --output-dir text/ --resume
       arecord -q -f S16_LE -r 16000 | runner whisper --live
     """
-    from runner.audio import AudioOptions
     from runner.cli.whisper_display import Display
     from runner.jobs.batch import Batch, run_here
     from runner.jobs.outputs import Settings
     from runner.jobs.plan import STDIN, find_recordings, is_stream, plan
 
-    inputs = take_inputs(values) or [STDIN] * values["live"]
+    inputs = take_inputs(values) or [STDIN] * bool(values["live"])
     if not inputs:
         raise UsageError("give a recording, a folder, or - for standard input")
     if values["output"] == STDIN:
@@ -116,19 +80,19 @@ def command(context: click.Context, /, **values: Any) -> None:
         values["output"]
     )
     limits = _line_limits(values)
-    AudioOptions(raw_rate=values["raw_rate"])
     recordings, problems = find_recordings(inputs, raw=values["raw_rate"] is not None)
     several = len(inputs) > 1 or any(source != inputs[0] for source, _ in recordings)
     jobs = plan(recordings, values["output"], values["output_dir"], FORMATS[output_format].suffix)
     paths = (path for job in jobs for path in (job.source, job.output or STDIN))
     _refuse_conflicts(values, several, len(jobs), files_only=not any(map(is_stream, paths)))
 
-    decoding = options.take(values, *DECODING, "live")
-    decoding["word_timestamps"] |= limits is not None  # to time the cuts inside a segment
-    Options(**decoding)  # checked before a model is fetched
+    given = options.take_given(values, SpeechOptions)
+    if limits is not None:
+        given["word_timestamps"] = True  # to time the cuts inside a segment
+    decoding = SpeechOptions(**given)  # checked before a model is fetched
     settings = Settings(
         options.take(values, *options.LOADING),
-        decoding | options.take(values, "raw_rate"),
+        given,
         output_format,
         limits,
         values["resume"],
@@ -138,7 +102,7 @@ def command(context: click.Context, /, **values: Any) -> None:
         terminal.report(problem)
     try:
         with (
-            Display(jobs, values["quiet"], decoding["live"]) as display,
+            Display(jobs, values["quiet"], decoding) as display,
             Batch(jobs, settings, display) as batch,
         ):
             if values["ray"] is None:

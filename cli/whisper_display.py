@@ -11,6 +11,7 @@ from runner.cli import terminal
 from runner.cli.whisper_live import signals_end_stdin
 from runner.errors import OutputError, RunnerError
 from runner.jobs.plan import STDIN, Job
+from runner.speech.options import SpeechOptions
 from runner.transcripts import Summary
 from runner.transcripts.wrapping import one_line
 
@@ -21,11 +22,12 @@ if TYPE_CHECKING:
 class Display:
     """The observer of a batch. Progress is counted in bytes, which are known without decoding."""
 
-    def __init__(self, jobs: list[Job], quiet: bool, live: bool) -> None:
+    def __init__(self, jobs: list[Job], quiet: bool, options: SpeechOptions) -> None:
         self._quiet = quiet
-        self._live = live
+        self._live = options.live
+        self._start_s = float(options.start or 0)
         self._listening = ExitStack()
-        self._wants_bar = terminal.shows_progress(quiet) and not live
+        self._wants_bar = terminal.shows_progress(quiet) and not options.live
         self._sizes = {job: _size(job) for job in jobs} if self._wants_bar else {}
         self._jobs = len(jobs)
         self._bar: Progress | None = None
@@ -84,7 +86,7 @@ class Display:
         if summary is None:
             self._skipped += 1
         else:
-            self._audio_s += summary["duration"]
+            self._audio_s += summary["duration"] - self._start_s
             self._ran_on = f"{summary['model']}, {summary['backend']}, {summary['precision']}"
         self._end(job, earned=summary is not None)
 

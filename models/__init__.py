@@ -1,1 +1,1 @@
-"""The networks, and the decoding that turns their logits into text."""
+"""The networks and their tokenizers."""

@@ -1,7 +1,8 @@
 """The layers that every model is built from. They hold weights and leave the work to a backend."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -13,6 +14,8 @@ from runner.backends.types import Activation, Projection
 from runner.errors import UsageError
 from runner.weights.quantize import Tensor, dense
 
+SomeLayer = TypeVar("SomeLayer", bound="Layer")
+
 
 class Layer(Module):
     """A module that calls a backend."""
@@ -20,6 +23,25 @@ class Layer(Module):
     def __init__(self, backend: Backend) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.backend = backend
+
+    def rebound(
+        self: SomeLayer, backend_for: Callable[[str], Backend], path: str = ""
+    ) -> SomeLayer:
+        """A copy that shares the weights, in which each module calls `backend_for(its path)`."""
+
+        def copied(value: Any, name: object) -> Any:
+            if isinstance(value, list):
+                return [copied(item, f"{name}.{index}") for index, item in enumerate(value)]
+            own = f"{path}.{name}".lstrip(".")
+            return value.rebound(backend_for, own) if isinstance(value, Layer) else value
+
+        copy = dict.__new__(type(self))
+        dict.update(copy, {name: copied(value, name) for name, value in self.items()})
+        for name, value in vars(self).items():  # a cached function was compiled for this backend
+            if not isinstance(getattr(type(self), name, None), cached_property):
+                vars(copy)[name] = value
+        vars(copy)["backend"] = backend_for(path)
+        return copy
 
     def _optional(self, values: NDArray[Any] | None) -> mx.array | None:
         return None if values is None else self.backend.constant(values)

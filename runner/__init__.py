@@ -23,12 +23,11 @@ from runner.errors import (
 if TYPE_CHECKING:
     from runner.backends import BackendStatus, list_backends
     from runner.conversion import convert
-    from runner.generation import Generation
-    from runner.models.rwkv.row import Token
-    from runner.models.rwkv.scoring import Score
-    from runner.models.rwkv.state import RwkvState
-    from runner.models.whisper.segments import Segment, Word
-    from runner.rwkv import Rwkv, load_rwkv
+    from runner.rwkv import Generation, Rwkv, load_rwkv
+    from runner.text.request import Token
+    from runner.text.scoring import Score
+    from runner.text.state import RwkvState
+    from runner.transcripts.segments import Segment, Word
     from runner.whisper import Transcription, Whisper, load_whisper
 
 __version__ = "0.2.0"
@@ -61,12 +60,11 @@ __all__ = [
 _LAZY = {
     "runner.backends": ("BackendStatus", "list_backends"),
     "runner.conversion": ("convert",),
-    "runner.generation": ("Generation",),
-    "runner.models.rwkv.row": ("Token",),
-    "runner.models.rwkv.scoring": ("Score",),
-    "runner.models.rwkv.state": ("RwkvState",),
-    "runner.models.whisper.segments": ("Segment", "Word"),
-    "runner.rwkv": ("Rwkv", "load_rwkv"),
+    "runner.text.request": ("Token",),
+    "runner.text.scoring": ("Score",),
+    "runner.text.state": ("RwkvState",),
+    "runner.transcripts.segments": ("Segment", "Word"),
+    "runner.rwkv": ("Generation", "Rwkv", "load_rwkv"),
     "runner.whisper": ("Transcription", "Whisper", "load_whisper"),
 }
 

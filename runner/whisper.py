@@ -1,30 +1,21 @@
-"""Speech to text: load Whisper onto a backend, then iterate over a recording's segments."""
+"""Speech to text with Whisper: a thin client of its engine."""
 
+import functools
+import inspect
 import os
-import time
-from collections.abc import Generator, Iterator
-from dataclasses import asdict
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
-from runner.audio import AudioOptions, open_audio
-from runner.backends.base import Backend
-from runner.loading import prepare
-from runner.models.builder import Builder
-from runner.models.whisper.batched import transcribe_speech
-from runner.models.whisper.network import WhisperNetwork
-from runner.models.whisper.options import Options
-from runner.models.whisper.progress import Progress
-from runner.models.whisper.segments import Segment
-from runner.models.whisper.sequential import transcribe_in_order
-from runner.models.whisper.tape import SAMPLE_RATE, Tape
-from runner.models.whisper.transcriber import Transcriber
-from runner.models.whisper.vocabulary import Vocabulary
-from runner.weights.checkpoint import Checkpoint
-from runner.weights.whisper import open_whisper
+from runner.speech.model import WhisperModel
+from runner.speech.options import SpeechOptions
+from runner.speech.scheduler import Scheduler
+from runner.transcripts.segments import Segment
 
 if TYPE_CHECKING:
     from runner.audio import Source
+
+Keywords = ParamSpec("Keywords")
 
 
 def load_whisper(
@@ -37,141 +28,91 @@ def load_whisper(
     offline: bool = False,
 ) -> "Whisper":
     """Load a short name such as `tiny` or `turbo`, a Hub id, `REPO:FILE`, or a local path."""
-    began = time.perf_counter()
-    find = partial(open_whisper, os.fspath(model), revision, offline)
-    whisper = Whisper(*prepare(find, backend, precision, threads))
-    whisper._load_s = time.perf_counter() - began
-    return whisper
+    return Whisper(WhisperModel.load(model, backend, precision, threads, revision, offline))
+
+
+def _with_keywords(
+    options: Callable[Keywords, SpeechOptions],
+    method: Callable[["Whisper", "Source", SpeechOptions], "Transcription"],
+) -> Callable[Concatenate["Whisper", "Source", Keywords], "Transcription"]:
+    """The method with a keyword for each option, as `help` and type checkers see it too."""
+
+    @functools.wraps(method, assigned=("__module__", "__doc__"))
+    def transcribe(self: "Whisper", source: "Source", **keywords: Any) -> "Transcription":
+        return method(self, source, options(**keywords))  # type: ignore[call-arg]
+
+    signature = inspect.signature(method)
+    own = list(signature.parameters.values())[:2]
+    keywords = inspect.signature(options).parameters.values()
+    vars(transcribe)["__signature__"] = signature.replace(parameters=[*own, *keywords])
+    return transcribe  # type: ignore[return-value]
 
 
 class Whisper:
     """A loaded model, from `load_whisper`. `model`, `backend` and `precision` say what runs."""
 
-    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
-        self.model = checkpoint.name
-        self.backend = backend.name
-        self.precision = backend.precision
-        self._network = WhisperNetwork(Builder(checkpoint.tensors, backend))
-        self._vocabulary = Vocabulary(checkpoint.tokenizer, self._network.decoder.vocabulary)
-        self._alignment_heads = checkpoint.settings.get("alignment_heads")
-        self._load_s = 0.0
+    def __init__(self, model: WhisperModel) -> None:
+        self.model: str = model.name
+        self.backend: str = model.backend.name
+        self.precision: str = model.backend.precision
+        self._model = model
 
-    def transcribe(
-        self,
-        source: "Source",
-        *,
-        language: str | None = None,
-        task: str = "transcribe",
-        initial_prompt: str | None = None,
-        vad: bool = True,
-        batch_size: int | None = None,
-        beam_size: int | None = None,
-        fallback: bool = True,
-        word_timestamps: bool = False,
-        live: bool = False,
-        raw_rate: int | None = None,
-        seed: int = 0,
-    ) -> "Transcription":
+    def _transcribe(self, source: "Source", options: SpeechOptions) -> "Transcription":
         """Check the options at once; the audio is read as the result is iterated.
 
-        source: a path, a binary file, or an array of 16 kHz samples.
-        language: a code or an English name; detected if None.
-        task: `transcribe`, or `translate` into English.
-        initial_prompt: names and jargon, shown to the model before every window.
-        vad: skip silence and decode in batches. False is OpenAI's sequential algorithm.
-        batch_size: windows decoded together; 8 if None, or fewer where memory is short.
-        beam_size: search with this many beams instead of greedily.
-        fallback: sample a repetitive or improbable window again, at rising temperatures.
-        word_timestamps: fill in each segment's `words`.
-        live: decode each phrase as soon as a pause ends it.
-        raw_rate: the source is headerless 16-bit mono PCM at this rate.
-        seed: for the fallback's draws.
+        `source` is a path, a binary file, or an array of 16 kHz samples. The keywords mean what
+        the options of `runner whisper` do.
         """
-        AudioOptions(raw_rate=raw_rate)
-        options = Options(
-            language=language,
-            task=task,
-            initial_prompt=initial_prompt,
-            vad=vad,
-            batch_size=batch_size,
-            beam_size=beam_size,
-            fallback=fallback,
-            word_timestamps=word_timestamps,
-            live=live,
-            seed=seed,
-        )
-        transcriber = Transcriber(self._network, self._vocabulary, options, self._alignment_heads)
-        return Transcription(transcriber, source, raw_rate, self._load_s)
+        return Transcription(self._model, source, options)
+
+    transcribe = _with_keywords(SpeechOptions, _transcribe)
 
 
 class Transcription(Iterator[Segment]):
     """One pass over a recording: an iterator of its segments, of which it keeps none."""
 
-    def __init__(
-        self, transcriber: Transcriber, source: "Source", raw_rate: int | None, load_s: float
-    ) -> None:
-        self._transcriber = transcriber
-        self._source = source
-        self._raw_rate = raw_rate
-        self._load_s = load_s
-        self._busy_s = 0.0
-        self._duration: float | None = None
-        self._segments: Generator[Segment, None, None] | None = None
-        self._closed = False
+    def __init__(self, model: WhisperModel, source: "Source", options: SpeechOptions) -> None:
+        self._scheduler: Scheduler | None = Scheduler.suited_to(model, options, alone=True)
+        self._transcriber = self._scheduler.add(source, options)
+        self._ready: deque[Segment] = deque()
 
     @property
     def language(self) -> str | None:
-        """The code asked for or detected; None until some speech has been heard."""
-        return self._transcriber.progress.language
+        """The code asked for or detected; None until some speech has been found."""
+        return self._transcriber.language
 
     @property
     def duration(self) -> float | None:
-        """Seconds of audio: the file's own estimate, if it has one, until the end is reached."""
-        return self._duration
+        """The second at which the audio ends: the file's own estimate, until that is reached."""
+        return self._transcriber.duration
 
     @property
     def position(self) -> float:
-        """Seconds of audio done."""
-        return self._transcriber.progress.position / SAMPLE_RATE
+        """The second before which all is done."""
+        return self._transcriber.position
 
     @property
     def timings(self) -> dict[str, float]:
         """Seconds spent: `load_s`, and `transcribe_s`, which includes `encode_s` and `decode_s`."""
-        return {"load_s": self._load_s, "transcribe_s": self._busy_s, **self._transcriber.timings}
+        return dict(self._transcriber.timings)
 
     def __next__(self) -> Segment:
-        if self._closed:
-            raise StopIteration
-        if self._segments is None:
-            self._segments = (segment for segments, _ in self._windows() for segment in segments)
-        return next(self._segments)
+        transcriber = self._transcriber
+        try:
+            while not self._ready:
+                if self._scheduler and transcriber.updates:
+                    self._ready += transcriber.updates.popleft().segments
+                elif self._scheduler and not transcriber.done:
+                    self._scheduler.step()
+                else:
+                    raise (self._scheduler and transcriber.error) or StopIteration
+        except BaseException:
+            self.close()
+            raise
+        return self._ready.popleft()
 
     def close(self) -> None:
         """Let go of the source before its end."""
-        self._closed = True
-        if self._segments is not None:
-            self._segments.close()
-
-    def _windows(
-        self, resume: dict[str, Any] | None = None
-    ) -> Iterator[tuple[list[Segment], dict[str, Any]]]:
-        """Each finished window's segments, and the `resume` that goes on from there."""
-        transcriber = self._transcriber
-        if resume is not None:
-            transcriber.progress = Progress.restore(resume)
-        began = time.perf_counter()
-        with open_audio(self._source, AudioOptions(raw_rate=self._raw_rate)) as audio:
-            self._duration = audio.duration
-            tape = Tape(audio)
-            if transcriber.options.vad:
-                windows = transcribe_speech(transcriber, tape)
-            else:
-                preview = Tape(audio) if audio.rereadable else None
-                windows = transcribe_in_order(transcriber, tape, preview)
-            for segments in windows:
-                self._busy_s += time.perf_counter() - began
-                yield segments, asdict(transcriber.progress)
-                began = time.perf_counter()
-        self._busy_s += time.perf_counter() - began
-        transcriber.progress.position = tape.length
-        self._duration = self.position
+        self._transcriber.close()
+        self._scheduler = None
+        self._ready.clear()

@@ -17,13 +17,13 @@ import numpy as np
 
 from runner.backends import BACKENDS
 from runner.backends.accelerate import Accelerate
-from runner.compare.fingerprints import weights_of
-from runner.compare.recorder import record
-from runner.compare.rwkv import Prompt, RwkvWorkload
-from runner.compare.trace import OPERATIONS
-from runner.compare.verdict import default_tolerance, judge
-from runner.compare.whisper import WhisperWorkload
-from runner.targets import Target
+from runner.diagnostics.compare.fingerprints import weights_of
+from runner.diagnostics.compare.recorder import record
+from runner.diagnostics.compare.rwkv import Prompt, RwkvWorkload
+from runner.diagnostics.compare.trace import OPERATIONS
+from runner.diagnostics.compare.verdict import default_tolerance, judge
+from runner.diagnostics.compare.whisper import WhisperWorkload
+from runner.diagnostics.targets import Target
 
 TARGETS = "cpu,accelerate,rounded:float16,rounded:bfloat16,accelerate:int8,accelerate:int4"
 SHORT_TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}

@@ -22,13 +22,13 @@ import click
 
 import runner
 from runner.cli import group
-from runner.models.rwkv.options import Options
+from runner.text.options import TextOptions
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from support import ROOT, RUNNER, release
 from support.text import write_model
 
-SAMPLING = json.loads(json.dumps(dataclasses.asdict(Options())))
+SAMPLING = json.loads(json.dumps(dataclasses.asdict(TextOptions())))
 _TEXT = SAMPLING | {"model": "rwkv", "max_tokens": 4, "n": 2, "stop": ["never"]}
 _CHAT = {"messages": [{"role": "developer", "content": "Hi"}, {"role": "user", "content": "Hi"}]}
 _STREAM = {"stream": True, "stream_options": {"include_usage": True}}

@@ -195,7 +195,7 @@ def train(text, seconds, batch, random):
     def loss_of(flat, ids, state):
         network = RwkvNetwork(Builder(named(flat), backend))
         features, state = network(ids[:, :-1], state)
-        logits = network.logits(features, last_only=False)
+        logits = network.logits(features)
         right = (logits * (mx.array(ids[:, 1:, None]) == mx.arange(BYTES))).sum(axis=-1)
         return (mx.logsumexp(logits, axis=-1) - right).mean(), state
 

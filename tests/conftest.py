@@ -48,6 +48,21 @@ def whisper_tiny():
     return model
 
 
+@pytest.fixture(scope="session")
+def random_folder(tmp_path_factory):
+    """A very small Whisper with random weights."""
+    from support.checkpoints import write_whisper
+
+    return write_whisper(tmp_path_factory.mktemp("whisper"), width=64, layers=1)
+
+
+@pytest.fixture(scope="session")
+def tokenizer(random_folder):
+    from runner.models.whisper.tokenizer import Tokenizer
+
+    return Tokenizer(random_folder / "tokenizer.json", 1864)
+
+
 @pytest.fixture
 def hub(tmp_path_factory, monkeypatch):
     """A stand-in for the Hub with no repos yet, and an empty cache."""
@@ -80,6 +95,6 @@ def scripted(monkeypatch, tmp_path):
     from support.scripted_whisper import ScriptedWhisper
 
     stand_in = ScriptedWhisper()
-    monkeypatch.setattr(runner, "load_whisper", stand_in.load)
+    stand_in.install(monkeypatch.setattr)
     monkeypatch.chdir(tmp_path)
     return stand_in

@@ -2,6 +2,7 @@ import ast
 import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 
 import pytest
 
@@ -10,6 +11,13 @@ from support import ROOT
 
 # A folder may import from itself and from those after it.
 ORDER = ["cli", "runner", "models", "backends", "weights", "files", "errors"]
+SOURCES = sorted(path for folder in ORDER[:-2] for path in (ROOT / folder).rglob("*.py"))
+NAMED_TUPLE_METHODS = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
+
+
+def module_of(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    return ".".join(parts if parts[0] == "runner" else ("runner", *parts)).removesuffix(".__init__")
 
 
 def folder_of(module):
@@ -35,10 +43,49 @@ def test_imports_point_one_way(folder):
             assert package != "runner" or folder_of(module) in allowed, f"{path} imports {module}"
 
 
-def test_model_code_names_no_backend():
+def test_no_modules_import_each_other_in_a_cycle():
+    """Imports inside functions and for type checkers count too."""
+    modules = {module_of(path): path for path in SOURCES}
+    graph = {}
+    for name, path in modules.items():
+        targets = (each if each in modules else each.rpartition(".")[0] for each in imported(path))
+        # The package's own `__init__` lists the API lazily, so importing it imports nothing.
+        graph[name] = {each for each in targets if each in modules} - {name, "runner"}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(modules)
+
+
+def foreign_private_uses(source):
+    tree, own = ast.parse(source), set()
+    for kind in (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)):
+        owners = ("self", "cls", "super()", kind.name)
+        used = [node for node in ast.walk(kind) if isinstance(node, ast.Attribute)]
+        own |= {node for node in used if ast.unparse(node.value) in owners}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and node not in own:
+            names = [node.attr]
+        elif isinstance(node, ast.ImportFrom):
+            names = [alias.name for alias in node.names if alias.name != "_native"]
+        else:
+            continue
+        private = (name for name in names if re.match("_[^_]", name))
+        yield from (name for name in private if name not in NAMED_TUPLE_METHODS)
+
+
+def test_no_code_uses_another_objects_private_attribute():
+    planted = "from a import _b\nclass C:\n def f(self, d): return self._e, d._f, self.g._h"
+    assert sorted(foreign_private_uses(planted)) == ["_b", "_f", "_h"]
+    found = {str(path): list(foreign_private_uses(path.read_text())) for path in SOURCES}
+    assert {path: names for path, names in found.items() if names} == {}
+
+
+def test_model_code_never_asks_about_the_device():
     names = "|".join([*BACKENDS, "gpu"])
-    naming = re.compile(rf"""["']({names})["']|\b(backends|mx)\.({names})\b""")
-    assert [path for path in ROOT.glob("models/**/*.py") if naming.search(path.read_text())] == []
+    asking = re.compile(
+        rf"""["']({names})["']|\b(backends|mx)\.({names})\b|default_device|isinstance\(\S*backend"""
+        r"|backend\.(device|name|xp|runs_ahead|precision|bits)\b"
+    )
+    assert asking.search("if self.backend.runs_ahead:")
+    assert [path for path in ROOT.glob("models/**/*.py") if asking.search(path.read_text())] == []
 
 
 def test_help_loads_nothing_heavy(tmp_path):

@@ -39,7 +39,7 @@ class Custom(Stock):
 
     def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
         super().__init__(precision, threads)
-        self._verdicts: dict[str, bool] = {}
+        self.verdicts: dict[str, bool] = {}
 
     @abstractmethod
     def launch(self, launch: Launch) -> list[mx.array]:
@@ -47,15 +47,15 @@ class Custom(Stock):
 
     def works(self, kernel: str) -> bool:
         """Whether the kernel compiles here and agrees with its plain definition. Tried once."""
-        if kernel not in self._verdicts:
+        if kernel not in self.verdicts:
             trusting = copy.copy(self)
-            trusting._verdicts = dict.fromkeys(CHECKS, True)
+            trusting.verdicts = dict.fromkeys(CHECKS, True)
             fault = find_fault(kernel, trusting)
-            self._verdicts[kernel] = fault is None
+            self.verdicts[kernel] = fault is None
             if fault:
                 message = f"the {self.name} {kernel} kernel {fault}; using slower plain operations"
                 warnings.warn(message, RunnerWarning, stacklevel=1)
-        return self._verdicts[kernel]
+        return self.verdicts[kernel]
 
     def _is_few(self, x: mx.array) -> bool:
         return x.size <= self.few_rows * x.shape[-1]

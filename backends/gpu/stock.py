@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.backends.base import Backend, split_heads, to_mlx
-from runner.backends.types import Graph, KeysValues, Matrix, Projection
+from runner.backends.types import KeysValues, Matrix, Projection
 from runner.weights.quantize import Quantized
 
 # MLX reads this once, at its first matrix product. TF32 would give float32 a 10-bit mantissa.
@@ -29,17 +29,14 @@ class Stock(Backend):
     def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
         super().__init__(precision, threads)
         self.dtype = mx.float16 if self.bits else getattr(mx, self.precision)
+        # A few windows fill the card. float32 attention also holds all its scores.
+        self.encoder_batch_size = 2 if self.dtype == mx.float32 else 8
 
     def memory(self) -> int:
         return int(mx.device_info(mx.Device(self.device))[self.memory_entry])
 
     def buffer_cache_limit(self) -> int:
         return self.memory() // 4
-
-    def map_batch(self, graph: Graph, x: mx.array) -> mx.array:
-        # A few items fill the card. float32 attention also holds all its scores.
-        step = 2 if self.dtype == mx.float32 else 8
-        return mx.concatenate([graph(x[at : at + step])[0] for at in range(0, len(x), step)])
 
     def for_sampling(self, logits: mx.array) -> mx.array:
         return logits

@@ -1,6 +1,7 @@
 """The RWKV network of any version, from tensors under BlinkDL's names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
@@ -54,7 +55,6 @@ class RwkvNetwork(Layer):
             self.ln0 = builder.layer_norm("blocks.0.ln0", self.width)
             self.blocks = [Block(part, self.width, kind) for part in builder.numbered("blocks")]
             self.ln_out = builder.layer_norm("ln_out", self.width)
-        self.run_blocks = self.backend.compile(self._run_blocks)
         shift = np.zeros(self.width, np.float32)
         parts = [part for block in self.blocks for part in (shift, block.att.new_state(), shift)]
         self._blank = [mx.array(part[None]) for part in parts]  # made once: uploads are slow
@@ -66,14 +66,17 @@ class RwkvNetwork(Layer):
     def __call__(self, ids: Any, state: State, sampled: bool = False) -> tuple[mx.array, State]:
         """Read (batch, time) ids: the (batch, time, width) features, and the next state."""
         with self.backend.active():
-            x, *state = self.run_blocks(self.emb(ids, sampled), *state)
+            x, *state = self._compiled(self.emb(ids, sampled), *state)
         return x, state
 
-    def logits(self, x: mx.array, last_only: bool = True) -> mx.array:
-        """float32 (batch, time, vocabulary) from features; time is 1 if `last_only`."""
+    def logits(self, x: mx.array) -> mx.array:
+        """float32 (batch, time, vocabulary) from features."""
         with self.backend.active():
-            x = x[:, -1:] if last_only and x.shape[1] > 1 else x
             return self.head(self.ln_out(x)).astype(mx.float32)
+
+    @cached_property
+    def _compiled(self) -> Callable[..., list[mx.array]]:
+        return self.backend.compile(self._run_blocks)
 
     def _run_blocks(self, x: mx.array, *state: mx.array) -> list[mx.array]:
         x, carry = self.ln0(x), None

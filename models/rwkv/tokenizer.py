@@ -36,7 +36,7 @@ class Tokenizer(ABC):
         return b"".join(map(self.piece, ids)).decode(errors="replace")
 
     @cached_property
-    def spared(self) -> list[int]:
+    def unpenalised(self) -> list[int]:
         """Space, tab and the digits, which BlinkDL's frequency penalty does not count."""
         tokens = []
         for character in " \t0123456789":

@@ -4,7 +4,9 @@ Tensors have OpenAI's names, except `mlp1` and `mlp2`; convolutions are (outputs
 Every size comes from their shapes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -16,6 +18,14 @@ from runner.models.layers import Conv1d, Layer, grouped_linear
 from runner.weights.whisper import HEAD_SIZE
 
 AUDIO_POSITIONS = 1500  # 30 s, one every 20 ms
+
+
+class Placement(NamedTuple):
+    """Where each row of a batch finds its keys and values. All are int32."""
+
+    slots: mx.array  # (rows, context): in the self-attention cache, for each position
+    items: mx.array  # (rows,): its window in the pool of cross-attention keys and values
+    spans: mx.array | None  # (rows, 2): the audio positions that it sees; None for all
 
 
 class Attention(Layer):
@@ -50,8 +60,10 @@ class EncoderBlock(Block):
     def __call__(self, x: mx.array) -> mx.array:
         attn = self.attn
         queries, keys, values = attn.project(self.attn_ln(x))
-        heard = attn.backend.attention(queries, attn.backend.keys_values(keys, values, attn.heads))
-        return self.feed_forward(attn.out(heard, residual=x))
+        attended = attn.backend.attention(
+            queries, attn.backend.keys_values(keys, values, attn.heads)
+        )
+        return self.feed_forward(attn.out(attended, residual=x))
 
 
 class Encoder(Layer):
@@ -69,7 +81,6 @@ class Encoder(Layer):
         )
         self.blocks = [EncoderBlock(part, self.width) for part in builder.numbered("blocks")]
         self.ln_post = builder.layer_norm("ln_post", self.width)
-        self.run = self.backend.compile(self._run)
 
     def _conv(self, builder: Builder, inputs: int, stride: int) -> Conv1d:
         weight = builder.array("weight", self.width, 3, inputs)
@@ -78,13 +89,17 @@ class Encoder(Layer):
     def __call__(self, mel: NDArray[np.floating]) -> mx.array:
         """(windows, 3000, mel bins) to features: (windows, 1500, width)."""
         with self.backend.active():
-            return self.backend.map_batch(self.run, self.backend.constant(mel))
+            return self._compiled(self.backend.constant(mel))
 
-    def _run(self, mel: mx.array) -> list[mx.array]:
+    @cached_property
+    def _compiled(self) -> Callable[[mx.array], mx.array]:
+        return self.backend.compile(self._run)
+
+    def _run(self, mel: mx.array) -> mx.array:
         x = self.conv2(self.conv1(mel), residual=self.positions)
         for block in self.blocks:
             x = block(x)
-        return [self.ln_post(x)]
+        return self.ln_post(x)
 
 
 class DecoderBlock(Block):
@@ -93,34 +108,29 @@ class DecoderBlock(Block):
         self.cross_attn_ln = builder.layer_norm("cross_attn_ln", width)
         self.cross_attn = Attention(builder / "cross_attn", width)
 
-    def listen(self, features: mx.array) -> KeysValues:
-        cross = self.cross_attn
-        keys, values = grouped_linear([cross.key, cross.value], [features, features])
-        return cross.backend.keys_values(keys, values, cross.heads)
-
     def __call__(
         self,
         x: mx.array,
-        cache: KvCache,
-        slots: mx.array,
         start: mx.array,
+        placement: Placement,
+        cache: KvCache,
         audio: KeysValues,
-        windows: mx.array,
     ) -> tuple[mx.array, KvCache, mx.array]:
-        """The new stream and cache, and the queries put to the audio."""
+        """The new residual stream and cache, and the cross-attention's queries."""
         attn, cross = self.attn, self.cross_attn
         queries, keys, values = attn.project(self.attn_ln(x))
-        read, cache = attn.backend.cached_attention(
-            queries, keys, values, attn.heads, cache, slots, start
+        attended, cache = attn.backend.cached_attention(
+            queries, keys, values, attn.heads, cache, placement.slots, start
         )
-        x = attn.out(read, residual=x)
+        x = attn.out(attended, residual=x)
         queries = cross.query(self.cross_attn_ln(x))
-        x = cross.out(cross.backend.attention(queries, audio, windows), residual=x)
+        attended = cross.backend.attention(queries, audio, placement.items, placement.spans)
+        x = cross.out(attended, residual=x)
         return self.feed_forward(x), cache, queries
 
 
 class Decoder(Layer):
-    """Run through `DecoderRows`, which owns the cache."""
+    """Its caches are the caller's, with an entry for each block. One passed in is used up."""
 
     def __init__(self, builder: Builder, width: int) -> None:
         super().__init__(builder.backend)
@@ -131,40 +141,73 @@ class Decoder(Layer):
         self.head = builder.linear(head, self.vocabulary, width)
         self.token_embedding = builder.embedding("token_embedding")
         self.positions = self.backend.constant(builder.array("positional_embedding", None, width))
+        self.context = len(self.positions)  # the most tokens in a sequence
         self.blocks = [DecoderBlock(part, width) for part in builder.numbered("blocks")]
         self.ln = builder.layer_norm("ln", width)
-        self.run = self.backend.compile(self._run)
 
-    def listen(self, features: mx.array) -> list[KeysValues]:
-        """What each block's cross-attention reads of (windows, 1500, width) features."""
-        audio = []
-        with self.backend.active():
-            for block in self.blocks:
-                audio.append(block.listen(features))
-                mx.eval(*audio[-1])  # frees this block's projections before the next are made
+    def new_cache(self, rows: int) -> list[KvCache]:
+        """For self-attention."""
+        return [self.backend.new_cache(rows * self.context, self.width) for _ in self.blocks]
+
+    def new_audio(self, windows: int) -> list[KeysValues]:
+        """Room for the cross-attention keys and values of this many windows."""
+        shape = windows, AUDIO_POSITIONS, self.width, self.width // HEAD_SIZE
+        return [self.backend.new_keys_values(*shape) for _ in self.blocks]
+
+    def store_audio(
+        self, audio: list[KeysValues], items: Sequence[int], features: mx.array
+    ) -> list[KeysValues]:
+        """Put the keys and values of (windows, 1500, width) features at these items."""
+        for index, block in enumerate(self.blocks):
+            cross = block.cross_attn
+            keys, values = grouped_linear([cross.key, cross.value], [features, features])
+            for row, item in enumerate(items):
+                own = (keys, values) if len(items) == 1 else (keys[row, None], values[row, None])
+                audio[index] = self.backend.store_keys_values(audio[index], item, *own)
+            mx.eval(*audio[index])  # frees this block's projections before the next are made
         return audio
+
+    def __call__(
+        self,
+        ids: Any,
+        start: mx.array,
+        placement: Placement,
+        cache: list[KvCache],
+        audio: list[KeysValues],
+        sampled: bool = False,
+    ) -> tuple[mx.array, list[KvCache], list[mx.array]]:
+        """Take (rows, time) ids, each row's from its position in (rows,) `start`.
+
+        Gives (rows, time, width) features, the new cache, and each block's cross-attention queries.
+        """
+        with self.backend.active():
+            positions = self.positions[start[:, None] + mx.arange(ids.shape[1])]
+            x = self.token_embedding(ids, sampled) + positions
+            return self._compiled(x, start, placement, cache, audio)
 
     def logits(self, x: mx.array) -> mx.array:
         """float32 (rows, time, vocabulary)."""
         with self.backend.active():
             return self.head(self.ln(x)).astype(mx.float32)
 
-    def _run(
-        self, x: mx.array, slots: mx.array, start: mx.array, windows: mx.array, *parts: mx.array
-    ) -> list[mx.array]:
-        """`parts` is each block's cache, then each block's audio.
+    @cached_property
+    def _compiled(self) -> Callable[..., tuple[mx.array, list[KvCache], list[mx.array]]]:
+        return self.backend.compile(self._run)
 
-        Returns the stream, each block's cross-attention queries, then each block's cache.
-        """
-        pairs = paired(parts)
-        queries: list[mx.array] = []
-        caches: list[mx.array] = []
-        for index, block in enumerate(self.blocks):
-            audio = pairs[len(self.blocks) + index]
-            x, cache, asked = block(x, KvCache(*pairs[index]), slots, start, audio, windows)
+    def _run(
+        self,
+        x: mx.array,
+        start: mx.array,
+        placement: Placement,
+        cache: list[KvCache],
+        audio: list[KeysValues],
+    ) -> tuple[mx.array, list[KvCache], list[mx.array]]:
+        caches, queries = [], []
+        for block, own, attended in zip(self.blocks, cache, audio, strict=True):
+            x, own, asked = block(x, start, placement, own, attended)
+            caches.append(own)
             queries.append(asked)
-            caches += cache
-        return [x, *queries, *caches]
+        return x, caches, queries
 
 
 class WhisperNetwork(Layer):
@@ -173,10 +216,6 @@ class WhisperNetwork(Layer):
         with self.backend.active():
             self.encoder = Encoder(builder / "encoder")
             self.decoder = Decoder(builder / "decoder", self.encoder.width)
-
-
-def paired(arrays: Sequence[mx.array]) -> list[KeysValues]:
-    return [KeysValues(*arrays[index : index + 2]) for index in range(0, len(arrays), 2)]
 
 
 def sinusoids(length: int, width: int) -> NDArray[np.float64]:

@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from typing import Literal
 
 from runner.errors import UsageError
+from runner.options import option
 
 SAMPLE_RATE = 16_000
 MIN_RATE, MAX_RATE = 1_000, 768_000
@@ -21,11 +22,13 @@ _TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?(\d+\.?\d*|\.\d+)", re.ASCII)
 class AudioOptions:
     """Checked when made. From then on, times are floats and a channel's number is an int."""
 
-    raw_rate: int | None = None  # the source is headerless 16-bit little-endian mono PCM
-    start: float | str | None = None  # seconds or [H:]M:S, on the recording's clock
-    end: float | str | None = None
-    track: int | None = None  # among the audio tracks, from 1
-    channel: int | Literal["each"] | None = None  # from 1; None mixes them
+    raw_rate: int | None = option(None, "The input is headerless 16-bit mono PCM.", metavar="HZ")
+    start: float | str | None = option(None, "Begin here: seconds or [H:]M:S.", metavar="TIME")
+    end: float | str | None = option(None, "Stop here. Times stay the recording's.", metavar="TIME")
+    track: int | None = option(None, "The audio track, from 1.")
+    channel: int | Literal["each"] | None = option(
+        None, "One channel, from 1; or each apart, as a speaker. Default: a mix.", metavar="N|each"
+    )
 
     def __post_init__(self) -> None:
         rate = self.raw_rate

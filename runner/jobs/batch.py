@@ -4,15 +4,20 @@ import os
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
-from typing import Protocol
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Protocol
 
 from runner.errors import OutputError, RunnerWarning, UsageError
 from runner.jobs.journal import forget, journal_path
 from runner.jobs.outputs import Output, Settings
 from runner.jobs.plan import Job
-from runner.jobs.worker import Step, Window, Worker
-from runner.transcripts import Summary
+from runner.jobs.worker import Step, Worker, steps_so_far
+from runner.transcripts.segments import Summary, Update
+
+if TYPE_CHECKING:
+    from runner.speech.transcriber import Transcriber
+
+_MOST_OPEN = 64  # jobs in hand, some of which wait for their turn on standard output
 
 
 class Observer(Protocol):
@@ -85,7 +90,7 @@ class Batch:
             self._observer.loaded()
 
     def record(self, output: Output, step: Step) -> None:
-        if isinstance(step, Window):
+        if isinstance(step, Update):
             output.add(step)
             self._observer.advanced(output.job, step.share)
         else:
@@ -119,11 +124,30 @@ def _unrecorded(output: str) -> bool:
 
 
 def run_here(batch: Batch) -> None:
-    worker = Worker(batch.settings.loading, batch.settings.decoding)
-    while output := batch.take():
-        worker.load()  # outside the guard: without a model no job can be done
-        batch.model_is_ready()
-        steps = worker.steps(output.job.source, output.last.resume if output.last else None)
-        with batch.guard(output), closing(steps):
-            for step in steps:
-                batch.record(output, step)
+    """Jobs are begun in order, as many at once as fill the engine's batch."""
+    settings = batch.settings
+    worker = Worker(settings.loading, settings.decoding, alone=len(batch.waiting) == 1)
+    running: dict[Output, Transcriber] = {}
+    try:
+        while batch.waiting or running:
+            while not running or (worker.load().has_room and len(running) < _MOST_OPEN):
+                if (output := batch.take()) is None:
+                    break
+                worker.load()  # outside the guard: without a model no job can be done
+                batch.model_is_ready()
+                with batch.guard(output):
+                    resume = output.last.resume if output.last else None
+                    running[output] = worker.start(output.job.source, resume)
+            if running:
+                worker.load().step()
+            for output, transcriber in list(running.items()):
+                if output.job.output is None and output is not next(iter(running)):
+                    continue  # standard output takes one transcript after another
+                with batch.guard(output):
+                    for step in steps_so_far(transcriber):
+                        batch.record(output, step)
+                if not batch.is_open(output):
+                    running.pop(output).close()
+    finally:
+        for transcriber in running.values():
+            transcriber.close()

@@ -12,7 +12,8 @@ from runner.errors import BackendError, RunnerWarning
 from runner.jobs.batch import Batch
 from runner.jobs.outputs import Output
 from runner.jobs.ray_session import ray_session
-from runner.jobs.worker import Step, Window, Worker
+from runner.jobs.worker import Step, Worker
+from runner.transcripts.segments import Update
 
 _GPU_BACKENDS = ("cuda", "metal")
 _RETRIES = 3  # of a window whose worker died; then its recording has failed
@@ -26,7 +27,7 @@ class RemoteWorker:
     def __init__(self, loading: dict[str, Any], decoding: dict[str, Any], folder: str) -> None:
         with suppress(OSError):  # relative paths mean what they mean to the user
             os.chdir(folder)
-        self._worker = Worker(loading, decoding)
+        self._worker = Worker(loading, decoding, alone=True)
         self._steps: Generator[Step, None, None] | None = None
         self._place: tuple[str, dict[str, Any]] | None = None
 
@@ -39,12 +40,14 @@ class RemoteWorker:
     def step(self, source: str, resume: dict[str, Any] | None) -> tuple[Step, list[str]]:
         """The step after `resume`, and the warnings that it gave."""
         if self._steps is None or self._place != (source, resume):
+            if self._steps:
+                self._steps.close()
             self._steps = self._worker.steps(source, resume)
         self._place = None
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", RunnerWarning)
             step = next(self._steps)
-        if isinstance(step, Window):
+        if isinstance(step, Update):
             self._place = source, step.resume
         return step, [str(warning.message) for warning in caught]
 

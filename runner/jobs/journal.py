@@ -16,10 +16,9 @@ from typing import Any, BinaryIO, TypeVar
 import runner
 from runner.errors import InputError, OutputError
 from runner.files import atomic_write
-from runner.jobs.worker import Window
-from runner.models.whisper.options import Options
-from runner.models.whisper.segments import Segment, Word
+from runner.speech.options import SpeechOptions
 from runner.transcripts import LineLimits
+from runner.transcripts.segments import Segment, Update, Word
 
 FORMAT, VERSION = "runner-journal", 1
 FOLDER = ".runner-resume"
@@ -76,7 +75,7 @@ class Journal:
         header = {"format": FORMAT, "version": VERSION, "runner": runner.__version__}
         self._header = json.dumps(header | {"settings": settings, "input": stamp}).encode() + b"\n"
         self._sound = 0  # bytes that count; what follows is torn or stale
-        self.last: Window | None = None
+        self.last: Update | None = None
         self.done = False
         self._file = _open(self._path)
         try:
@@ -94,19 +93,19 @@ class Journal:
             else:
                 self.last, self._sound = entry, end
 
-    def add(self, window: Window) -> None:
-        data = (b"" if self._sound else self._header) + _line(asdict(window))
+    def add(self, update: Update) -> None:
+        data = (b"" if self._sound else self._header) + _line(asdict(update))
         self._file.truncate(self._sound)
         written = 0
         while written < len(data):  # a filling disk takes part of it, and then raises
             written += self._file.write(data[written:])
         self._sound += written
-        self.last = window
+        self.last = update
 
     def segments(self) -> Iterator[Segment]:
         reached = 0
-        for window, end in self._entries() if self._sound else ():
-            yield from window.segments if window else ()
+        for update, end in self._entries() if self._sound else ():
+            yield from update.segments if update else ()
             if (reached := end) == self._sound:
                 break
         if reached != self._sound:
@@ -123,7 +122,7 @@ class Journal:
             forget(self._output)
         self._file.close()
 
-    def _entries(self) -> Iterator[tuple[Window | None, int]]:
+    def _entries(self) -> Iterator[tuple[Update | None, int]]:
         """Each sound line's window, or None for the mark of a finished output, and its end."""
         with open(self._file.fileno(), "rb", closefd=False) as file:
             file.seek(0)
@@ -132,7 +131,7 @@ class Journal:
             with suppress(ValueError, TypeError, KeyError, OverflowError, RecursionError):
                 while (line := file.readline(_MAX_LINE)) == _checked(line[9:-1]):
                     entry = json.loads(line[9:])
-                    yield None if entry == _DONE else _window(entry), file.tell()
+                    yield None if entry == _DONE else _update(entry), file.tell()
 
     def _is_of_this_work(self, header: bytes) -> bool:
         with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
@@ -149,7 +148,7 @@ class Journal:
         return False
 
 
-def _chosen(settings: dict[str, Any], declared_in: type = Options) -> dict[str, Any]:
+def _chosen(settings: dict[str, Any], declared_in: type = SpeechOptions) -> dict[str, Any]:
     """The settings that are not at their defaults, which is how an older journal has a new one.
 
     A setting's default is that of its field in `declared_in`, or else none, off or empty.
@@ -171,7 +170,7 @@ def _checked(text: bytes) -> bytes:
     return b"%08x %s\n" % (zlib.crc32(text), text)
 
 
-def _window(entry: Any) -> Window:
+def _update(entry: Any) -> Update:
     """Raises on anything but the shape that `add` writes."""
     share = entry["share"]
     if not isinstance(entry["resume"], dict) or not (share is None or 0 <= share <= 1):
@@ -183,7 +182,7 @@ def _window(entry: Any) -> Window:
             raise ValueError
         words = None if words is None else tuple(_typed(Word(**word)) for word in words)
         segments.append(_typed(Segment(**{**stored, "tokens": tokens, "words": words})))
-    return Window(segments, entry["resume"], share)
+    return Update(segments, entry["resume"], share)
 
 
 _Record = TypeVar("_Record", Segment, Word)

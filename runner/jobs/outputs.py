@@ -11,14 +11,14 @@ from runner.errors import InputError, OutputError
 from runner.files import atomic_write
 from runner.jobs.journal import Journal, fingerprint, forget
 from runner.jobs.plan import Job, is_stream
-from runner.jobs.worker import Window
 from runner.transcripts import FORMATS, LineLimits, Summary, render
+from runner.transcripts.segments import Update
 
 
 @dataclass(frozen=True)
 class Settings:
     loading: dict[str, Any]  # for load_whisper
-    decoding: dict[str, Any]  # for Whisper.transcribe
+    decoding: dict[str, Any]  # the fields of SpeechOptions
     format: str = "text"
     limits: LineLimits | None = None
     resume: bool = False
@@ -84,16 +84,16 @@ class Output:
         return self._journal is not None and self._journal.done
 
     @property
-    def last(self) -> Window | None:
-        """The latest window in the journal."""
+    def last(self) -> Update | None:
+        """The latest update in the journal."""
         return self._journal.last if self._journal else None
 
-    def add(self, window: Window) -> None:
+    def add(self, update: Update) -> None:
         with self._explained():
             if self._journal:
-                self._journal.add(window)
-            elif window.segments:
-                self._write("".join(map(self._writer.add, window.segments)))
+                self._journal.add(update)
+            elif update.segments:
+                self._write("".join(map(self._writer.add, update.segments)))
 
     def finish(self, summary: Summary) -> None:
         with self._explained(), self._stack:

@@ -1,53 +1,63 @@
 """The half of a job that needs the model, and may run on another machine."""
 
 import sys
-from collections.abc import Generator
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-import runner
 from runner.errors import InputError
 from runner.jobs.plan import STDIN
-from runner.models.whisper.segments import Segment
-from runner.transcripts import Summary, summarise
+from runner.speech.options import SpeechOptions
+from runner.transcripts.segments import Summary, Update
 
 if TYPE_CHECKING:
-    from runner.whisper import Whisper
+    from runner.speech.scheduler import Scheduler
+    from runner.speech.transcriber import Transcriber
+
+Step = Update | Summary  # the summary comes last
 
 
-@dataclass(frozen=True)
-class Window:
-    """A step of a transcription, after which it can be taken up again."""
+def load_scheduler(loading: dict[str, Any], options: SpeechOptions, alone: bool) -> "Scheduler":
+    from runner.speech.model import WhisperModel
+    from runner.speech.scheduler import Scheduler
 
-    segments: list[Segment]
-    resume: dict[str, Any]
-    share: float | None  # of the recording that is now done, if its length is known
-
-
-Step = Window | Summary  # the summary comes last
+    return Scheduler.suited_to(WhisperModel.load(**loading), options, alone)
 
 
 class Worker:
-    """Takes the arguments of `load_whisper` and of `Whisper.transcribe`; loads on first use."""
+    """Takes the arguments of `load_whisper` and the options of `transcribe`; loads on first use.
 
-    def __init__(self, loading: dict[str, Any], decoding: dict[str, Any]) -> None:
-        self._loading = loading
-        self._decoding = decoding
-        self._whisper: Whisper | None = None
+    If `alone`, it is given one recording at a time.
+    """
 
-    def load(self) -> "Whisper":
-        if self._whisper is None:
-            self._whisper = runner.load_whisper(**self._loading)
-        return self._whisper
+    def __init__(self, loading: dict[str, Any], decoding: dict[str, Any], alone: bool) -> None:
+        self._loading, self._options, self._alone = loading, SpeechOptions(**decoding), alone
+        self._scheduler: Scheduler | None = None
 
-    def steps(self, source: str, resume: dict[str, Any] | None) -> Generator[Step, None, None]:
+    def load(self) -> "Scheduler":
+        if self._scheduler is None:
+            self._scheduler = load_scheduler(self._loading, self._options, self._alone)
+        return self._scheduler
+
+    def start(self, source: str, resume: dict[str, Any] | None) -> "Transcriber":
         if source == STDIN and (sys.stdin is None or sys.stdin.isatty()):
             raise InputError("nothing is piped to standard input")
         audio = sys.stdin.buffer if source == STDIN else source
-        whisper = self.load()
-        transcription = whisper.transcribe(audio, **self._decoding)
-        for segments, state in transcription._windows(resume):
-            duration = transcription.duration
-            share = min(transcription.position / duration, 1.0) if duration else None
-            yield Window(segments, state, share)
-        yield summarise(whisper, transcription)
+        return self.load().add(audio, self._options, resume)
+
+    def steps(self, source: str, resume: dict[str, Any] | None) -> Generator[Step, None, None]:
+        """All of one recording's."""
+        with closing(self.start(source, resume)) as transcriber:
+            while not transcriber.done:
+                self.load().step()
+                yield from steps_so_far(transcriber)
+
+
+def steps_so_far(transcriber: "Transcriber") -> Iterator[Step]:
+    """Take its updates; then, if it is done, give its summary or raise its error."""
+    while transcriber.updates:
+        yield transcriber.updates.popleft()
+    if transcriber.error:
+        raise transcriber.error
+    if transcriber.done:
+        yield transcriber.summary()

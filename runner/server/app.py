@@ -23,7 +23,7 @@ def make_app(service: Service, api_key: str | None) -> ASGIApp:
     common = {"object": "model", "created": int(time.time()), "owned_by": "runner"}
     cards = {
         kind: {"id": served.name, **common, "kind": kind}
-        | {"backend": served.model.backend, "precision": served.model.precision}
+        | {"backend": served.model.backend.name, "precision": served.model.backend.precision}
         for kind, served in service.models.items()
     }
 

@@ -13,5 +13,5 @@ class Limits:
     max_json_mb: int = 4
     max_tokens: int = 32_768  # written for one choice
     max_choices: int = 64  # prompts times `n`
-    transcriptions: int = 4  # that take turns; the rest wait
+    transcriptions: int = 8  # that share a batch; the rest wait
     stall_s: float = 30  # of silence in the middle of a request's body

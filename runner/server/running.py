@@ -10,7 +10,7 @@ import mlx.core as mx
 import python_multipart  # noqa: F401  (Starlette would miss it only at the first upload)
 import uvicorn
 
-from runner import BackendError, RunnerWarning, Rwkv
+from runner import BackendError, RunnerWarning
 from runner.server.app import make_app
 from runner.server.limits import Limits
 from runner.server.service import Served, Service
@@ -47,9 +47,7 @@ class Server:
         self, models: dict[str, Served], limits: Limits, api_key: str | None = None, seed: int = 0
     ) -> None:
         loaded = [served.model for served in models.values()]
-        self.worker = Worker(
-            next((each for each in loaded if isinstance(each, Rwkv)), None), limits
-        )
+        self.worker = Worker(loaded, limits)
         app = make_app(Service(models, limits, self.worker, seed), api_key)
         config = uvicorn.Config(
             app,
@@ -62,7 +60,7 @@ class Server:
         )
         self._http = uvicorn.Server(config)
         # Each batch size has buffers of its own sizes, so a server fills whatever cache it has.
-        backend = loaded[0]._network.backend
+        backend = loaded[0].backend
         self._cache_limit = min(backend.buffer_cache_limit(), backend.memory() // 32)
         # asyncio warns of each write to a client that has just hung up.
         logging.getLogger("asyncio").setLevel(logging.ERROR)

@@ -11,16 +11,17 @@ from typing import Any
 from starlette.requests import Request
 from starlette.types import Message
 
-from runner import Rwkv, Whisper
 from runner.server.limits import Limits
 from runner.server.protocol import ApiError
 from runner.server.worker import Job, Worker
+from runner.speech.model import WhisperModel
+from runner.text.model import RwkvModel
 
 
 @dataclass(frozen=True)
 class Served:
     name: str  # as given on the command line
-    model: Rwkv | Whisper
+    model: RwkvModel | WhisperModel
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Service:
             return set()
         path = Path(served.name)
         usual = {"whisper-1"} if kind == "whisper" else set()
-        return {kind, served.name, served.model.model, path.name, path.stem, *usual}
+        return {kind, served.name, served.model.name, path.name, path.stem, *usual}
 
     def find(self, kind: str, name: str | None) -> Any:
         if kind not in self.models:

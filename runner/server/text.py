@@ -4,18 +4,20 @@ import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
-from dataclasses import fields as dataclass_fields
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
-from runner import Generation, Rwkv, UsageError
-from runner.models.rwkv.options import Options
+from runner import UsageError
+from runner.options import declared
 from runner.server.protocol import ApiError, Fields, event_stream, json_response
 from runner.server.service import Service
 from runner.server.worker import TextJob
+from runner.text.model import RwkvModel
+from runner.text.options import TextOptions
+from runner.text.request import TextRequest
 
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # no part of an answer
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -41,7 +43,7 @@ class Completion:
     prefix, whole, chunk = "cmpl", "text_completion", "text_completion"
     source = "prompt"
 
-    def __init__(self, fields: Fields, model: Rwkv) -> None:
+    def __init__(self, fields: Fields, model: RwkvModel) -> None:
         self.model = model
         prompt = fields.take("prompt")
         several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
@@ -50,13 +52,15 @@ class Completion:
             raise ApiError(400, "prompt must be text, token ids, or a list of either", "prompt")
         self.echo = fields.take("echo", bool, False)
 
-    def generation(self, prompt: Any, **options: Any) -> Generation:
-        return self.model.generate(prompt, **options)
+    def generation(self, prompt: Any, **options: Any) -> TextRequest:
+        return self.model.completion(prompt, **options)
 
     def opening(self, prompt: Any) -> str:
         if not self.echo:
             return ""
-        return prompt if isinstance(prompt, str) else self.model.decode(prompt)
+        if isinstance(prompt, str):
+            return prompt
+        return self.model.tokenizer.decode(self.model.token_ids(prompt))
 
     def content(self, text: str) -> dict[str, Any]:
         return {"text": text}
@@ -69,12 +73,12 @@ class Chat(Completion):
     prefix, whole, chunk = "chatcmpl", "chat.completion", "chat.completion.chunk"
     source = "messages"
 
-    def __init__(self, fields: Fields, model: Rwkv) -> None:
+    def __init__(self, fields: Fields, model: RwkvModel) -> None:
         self.model, self.echo = model, False
         self.prompts = [[_message(message) for message in fields.take("messages", list, [])]]
         self.think = fields.take("think", bool, False)
 
-    def generation(self, prompt: Any, **options: Any) -> Generation:
+    def generation(self, prompt: Any, **options: Any) -> TextRequest:
         return self.model.chat(prompt, think=self.think, **options)
 
     def content(self, text: str) -> dict[str, Any]:
@@ -144,7 +148,7 @@ async def respond(service: Service, kind: type[Completion], request: Request) ->
 
 
 def _options(service: Service, fields: Fields) -> dict[str, Any]:
-    options = {option.name: fields.take(option.name) for option in dataclass_fields(Options)}
+    options = {option.name: fields.take(option.name) for option in declared(TextOptions)}
     options["max_tokens"] = fields.take("max_completion_tokens", int, options["max_tokens"])
     if options["seed"] is None:
         options["seed"] = service.seed
@@ -152,7 +156,7 @@ def _options(service: Service, fields: Fields) -> dict[str, Any]:
         options["seed"] %= 1 << 64  # OpenAI's are signed
     for name, value in options.items():
         try:
-            Options().updated({name: value})  # type: ignore[misc]
+            TextOptions().updated({name: value})
         except UsageError as error:
             raise ApiError(400, str(error), name) from None
     if (options["max_tokens"] or 0) > (most := service.limits.max_tokens):
@@ -162,7 +166,7 @@ def _options(service: Service, fields: Fields) -> dict[str, Any]:
 
 def _prepare(
     service: Service, call: Completion, options: dict[str, Any], copies: int
-) -> tuple[list[Generation], list[str]]:
+) -> tuple[list[TextRequest], list[str]]:
     """Each choice's generation, and the text that goes before it."""
     limits = service.limits
     if not 1 <= copies * len(call.prompts) <= limits.max_choices:

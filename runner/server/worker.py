@@ -5,15 +5,22 @@ import logging
 import queue
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Generator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, BinaryIO
 
 import mlx.core as mx
 
-from runner import Generation, Rwkv, Transcription
+from runner.audio import TooLongError
+from runner.engine.rwkv import RwkvEngine
 from runner.server.limits import Limits
 from runner.server.protocol import ApiError
+from runner.speech.model import WhisperModel
+from runner.speech.options import MAX_BEAM_SIZE, SpeechOptions
+from runner.speech.scheduler import Scheduler
+from runner.speech.transcriber import Transcriber
+from runner.text.model import RwkvModel
+from runner.text.request import TextRequest
 
 log = logging.getLogger("runner.server")
 
@@ -57,56 +64,61 @@ class Job:
 class TextJob(Job):
     """Its pieces are (choice, new text, finish reason)."""
 
-    def __init__(self, generations: Sequence[Generation], streamed: bool) -> None:
+    def __init__(self, requests: Sequence[TextRequest], streamed: bool) -> None:
         super().__init__(streamed)
-        self.generations = generations
-        self._sent = dict.fromkeys(range(len(generations)), 0)  # tokens, of unfinished choices
+        self.requests = requests
+        self._sent = dict.fromkeys(range(len(requests)), 0)  # tokens, of unfinished choices
 
     def collect(self) -> None:
         for index, sent in list(self._sent.items()):
-            row = self.generations[index]._row
-            if row.error:
-                self.end(row.error)
+            request = self.requests[index]
+            if request.error:
+                self.end(request.error)
                 return
-            text = "".join(token.text for token in row.events[sent:])
-            self._sent[index] = len(row.events)
-            if text or row.done:
-                self.pieces.append((index, text, row.finish_reason))
-            if row.done:
+            text = "".join(token.text for token in request.outputs[sent:])
+            self._sent[index] = len(request.outputs)
+            if text or request.done:
+                self.pieces.append((index, text, request.finish_reason))
+            if request.done:
                 del self._sent[index]
         if not self._sent:
             self.end()
 
 
 class AudioJob(Job):
-    """Its pieces are segments."""
+    """Its pieces are segments. It has a `transcriber` once its turn has come."""
 
-    def __init__(self, transcription: Transcription, streamed: bool, limits: Limits) -> None:
+    def __init__(self, file: BinaryIO, options: SpeechOptions, streamed: bool) -> None:
         super().__init__(streamed)
-        self.steps = self._steps(transcription, limits)
+        self.file, self.options = file, options
+        self.transcriber: Transcriber | None = None
 
-    def _steps(self, transcription: Transcription, limits: Limits) -> Generator[None, None, None]:
-        try:
-            for segments, _ in transcription._windows():
-                check_length(transcription.position, limits)  # a header may state any length
-                self.pieces.extend(segments)
-                yield
-            check_length(transcription.position, limits)
-        except Exception as error:
-            self.end(error)
-        self.end()
+    def collect(self, limits: Limits) -> None:
+        if transcriber := self.transcriber:
+            while transcriber.updates:
+                self.pieces.extend(transcriber.updates.popleft().segments)
+            if isinstance(transcriber.error, TooLongError):  # a header may state any length
+                self.end(too_long(limits))
+            elif transcriber.done:
+                self.end(transcriber.error)
 
 
-def check_length(seconds: float, limits: Limits) -> None:
-    if seconds > 60 * limits.max_audio_minutes:
-        message = f"the audio is over the limit of {limits.max_audio_minutes:g} minutes; split it"
-        raise ApiError(413, message, "file", "audio_too_long")
+def too_long(limits: Limits) -> ApiError:
+    message = f"the audio is over the limit of {limits.max_audio_minutes:g} minutes; split it"
+    return ApiError(413, message, "file", "audio_too_long")
 
 
 class Worker:
-    def __init__(self, rwkv: Rwkv | None, limits: Limits) -> None:
+    def __init__(self, models: Sequence[RwkvModel | WhisperModel], limits: Limits) -> None:
         self._limits = limits
-        self._engine = rwkv._new_engine(limits.batch_size) if rwkv else None
+        self._engine: RwkvEngine | None = None
+        self._scheduler: Scheduler | None = None
+        for model in models:
+            if isinstance(model, RwkvModel):
+                self._engine = model.engine(limits.batch_size)
+            else:
+                windows = model.default_batch_size
+                self._scheduler = Scheduler(model, windows, max(windows, MAX_BEAM_SIZE))
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._texts: list[TextJob] = []
         self._audios: list[AudioJob] = []
@@ -142,14 +154,14 @@ class Worker:
                 self._audios.append(job)
             elif isinstance(job, TextJob) and self._engine is not None:
                 self._texts.append(job)
-                for generation in job.generations:
-                    generation._join(self._engine)
+                for request in job.requests:
+                    self._engine.submit(request)
             else:
                 return False
         return True
 
     def _turn(self) -> None:
-        """A window of audio takes far longer than a token, so the two share time, not turns."""
+        """A step that encodes audio takes far longer than a token: they share time, not turns."""
         began = time.perf_counter()
         if self._audios and (self._text_owed <= 0 or not self._texts):
             self._transcribe()
@@ -166,19 +178,23 @@ class Worker:
         _wake([job for job in self._texts if job.ended or (job.streamed and job.pieces)])
         for job in [job for job in self._texts if job.ended]:
             self._texts.remove(job)
-            for generation in job.generations:
-                generation.close()
+            for request in job.requests:
+                self._engine.cancel(request)
 
     def _transcribe(self) -> None:
-        job = self._audios[0]
-        if not job.ended:
-            next(job.steps, None)
-        _wake([job])
-        del self._audios[0]
-        if job.ended:
-            job.steps.close()
-        else:
-            self._audios.insert(self._limits.transcriptions - 1, job)
+        assert self._scheduler is not None
+        jobs, most = self._audios[: self._limits.transcriptions], self._limits.max_audio_minutes
+        for job in jobs:
+            if not (job.transcriber or job.ended):
+                job.transcriber = self._scheduler.add(job.file, job.options, max_seconds=60 * most)
+        self._scheduler.step()
+        for job in jobs:
+            job.collect(self._limits)
+        _wake([job for job in jobs if job.ended or (job.streamed and job.pieces)])
+        for job in [job for job in self._audios if job.ended]:
+            self._audios.remove(job)
+            if job.transcriber:
+                job.transcriber.close()
 
 
 def _wake(jobs: Sequence[Job]) -> None:

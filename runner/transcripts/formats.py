@@ -4,32 +4,16 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-from runner.models.whisper.segments import Segment
+from runner.transcripts.segments import Segment, Summary
 from runner.transcripts.subtitles import Cue, Cues, LineLimits
 from runner.transcripts.wrapping import one_line
 
-if TYPE_CHECKING:
-    from runner.whisper import Transcription, Whisper
-
-Summary = dict[str, Any]  # what is known of a transcript once it is whole
-
-
-def summarise(whisper: "Whisper", transcription: "Transcription") -> Summary:
-    return {
-        "language": transcription.language,
-        "duration": transcription.duration,
-        "model": whisper.model,
-        "backend": whisper.backend,
-        "precision": whisper.precision,
-        "timings": transcription.timings,
-    }
-
 
 def segment_fields(segment: Segment) -> dict[str, Any]:
-    """A segment as openai-whisper's JSON has it: `words` is there only if it was asked for."""
-    return {name: value for name, value in asdict(segment).items() if value is not None}
+    """A segment as openai-whisper's JSON has it. What was not asked for is left out."""
+    return asdict(segment, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None})
 
 
 class Writer:

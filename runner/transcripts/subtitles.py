@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from runner.errors import UsageError
-from runner.models.whisper.segments import Segment, Word
+from runner.transcripts.segments import Segment, Word
 from runner.transcripts.wrapping import one_line, wrap
 
 LONG_PAUSE = 2.0  # seconds between two words; no cue stays up for longer

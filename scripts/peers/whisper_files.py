@@ -7,7 +7,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from runner.models.whisper.mel import filters
+from runner.speech.mel import filters
 from runner.weights.whisper import open_whisper
 
 # whisper.cpp's number for a file of each type; 2000 marks the current quantised layouts.

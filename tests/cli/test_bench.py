@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from runner import bench
+from runner.diagnostics import bench
 from support import ROOT
 from support.checkpoints import write_whisper
 from support.faults import offer_killed

@@ -214,7 +214,7 @@ def test_in_a_conversation_ctrl_c_stops_the_reply_and_not_the_program(endless, t
     assert process.wait(60) == 0
     os.close(ours), os.close(theirs)
     model = runner.load_rwkv(tmp_path / "endless.safetensors")
-    text = model.decode(model.load_state(state)._history)
+    text = model.decode(model.load_state(state).history.tokens)
     assert text.startswith("User: Hi\n\nAssistant:abab")
     assert "\n\nUser: two\nlines\n\nAssistant:abab" in text
 

@@ -14,6 +14,8 @@ from pathlib import Path
 import pytest
 
 import runner
+from runner.speech.model import WhisperModel
+from runner.speech.options import SpeechOptions
 from support.media import UNKNOWN, fed, pcm, wav
 from support.scripted_whisper import levels, record, said, start_scripted, written
 
@@ -29,11 +31,10 @@ def test_results_alone_go_to_stdout(cli):
 def test_decoding_options_reach_the_model(cli, scripted):
     options = "--language de --task translate --initial-prompt Zoë --no-vad --beam-size 5"
     cli("whisper", record("a.wav", 1), *options.split(), "--no-fallback", "--seed", 7)
-    assert scripted.options == {
+    assert scripted.options == SpeechOptions(
         **{"language": "de", "task": "translate", "initial_prompt": "Zoë", "vad": False},
-        **{"batch_size": None, "beam_size": 5, "fallback": False, "word_timestamps": False},
-        **{"seed": 7, "live": False},
-    }
+        **{"beam_size": 5, "fallback": False, "seed": 7},
+    )
 
 
 def test_json_describes_the_run(cli):
@@ -150,7 +151,7 @@ def test_a_model_that_cannot_load_is_reported_once(cli, monkeypatch):
     def load(**_):
         raise runner.ModelError("no such model")
 
-    monkeypatch.setattr(runner, "load_whisper", load)
+    monkeypatch.setattr(WhisperModel, "load", load)
     result = cli("whisper", record("a.wav", 1), record("b.wav", 2), "--output-dir", "out")
     assert (result, list(Path("out").iterdir())) == ((1, "", "error: no such model\n"), [])
 

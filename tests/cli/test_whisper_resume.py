@@ -81,7 +81,7 @@ def test_a_changed_input_starts_afresh_even_with_its_old_size_and_time(cli, inte
 @pytest.mark.parametrize("change", ["--model tiny", "--language de", "--seed 1", "--no-vad"])
 def test_changed_settings_start_afresh(cli, scripted, interrupted, change):
     cli("whisper", *RUN, "--resume", *change.split())
-    assert (written("out"), scripted.heard) == (WHOLE, [1, 2, 3, 4, 5, 6, 7])
+    assert (written("out"), sorted(scripted.heard)) == (WHOLE, [1, 2, 3, 4, 5, 6, 7])
 
 
 def test_a_changed_local_model_starts_afresh(cli, scripted):

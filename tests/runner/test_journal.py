@@ -10,9 +10,9 @@ import pytest
 import runner
 from runner.jobs import journal as journal_module
 from runner.jobs.journal import Journal, journal_path
-from runner.jobs.worker import Window
-from runner.models.whisper.progress import Progress
+from runner.speech.progress import Progress
 from runner.transcripts import FORMATS, LineLimits, render
+from runner.transcripts.segments import Update
 from support import ROOT
 
 # Left by a run with --word-timestamps that was killed after its third window.
@@ -95,7 +95,7 @@ def test_a_torn_line_is_dropped_and_written_over():
         assert recovered(HEADER + LINES[0] + LINES[1][:cut])[1] == before
         with closing(Journal("a.srt", SETTINGS, STAMP)) as journal:
             journal.recover()
-            journal.add(window := Window(before, {"next": 1}, None))
+            journal.add(window := Update(before, {"next": 1}, None))
         assert recovered(Path(journal_path("a.srt")).read_bytes()) == (window, before * 2)
 
 

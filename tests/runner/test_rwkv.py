@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
 from functools import cache
 
 import mlx.core as mx
@@ -6,12 +7,12 @@ import numpy as np
 import pytest
 
 import runner
-from runner.models.rwkv import engine
-from runner.weights.checkpoint import Checkpoint
+from runner.engine import base as engine
+from runner.text.options import Keywords, TextOptions
 from support.text import (
-    backend_for,
     chain_model,
     chain_weights,
+    rwkv_of,
     tiny_model,
     tiny_weights,
     watch_reads,
@@ -37,9 +38,9 @@ def tokens(generation):
 
 
 def plain_logits(model, ids):
-    network = model._network
+    network = model._model.network
     features, _ = network(np.array([ids]), network.new_state())
-    return np.array(network.logits(features, last_only=False), np.float64)[0]
+    return np.array(network.logits(features), np.float64)[0]
 
 
 def test_greedy_tokens_are_the_best_of_one_pass_over_the_whole_text(model):
@@ -56,10 +57,10 @@ def test_one_seed_gives_one_text_on_every_backend_whatever_ran_before(model):
     assert tokens(model.generate("B", **options | {"seed": 4})) != expected
 
 
-def test_a_prompt_is_read_in_bounded_pieces_with_the_same_result(backend, monkeypatch):
+def test_a_prompt_is_prefilled_in_bounded_chunks_with_the_same_result(backend, monkeypatch):
     model, prompt = shared_model(backend), "abcdefghij" * 3
     whole = tokens(model.generate(prompt, temperature=0, max_tokens=3))
-    monkeypatch.setattr(model._network.backend, "prefill_chunk_size", 8)
+    monkeypatch.setattr(model._model.network.backend, "prefill_chunk_size", 8)
     shapes = watch_reads(model, monkeypatch)
     assert tokens(model.generate(prompt, temperature=0, max_tokens=3)) == whole
     assert shapes == [(1, 8), (1, 8), (1, 8), (1, 5), (1, 1), (1, 1), (1, 1)]
@@ -80,7 +81,7 @@ def test_a_steady_batch_neither_slices_nor_joins_its_state(model, monkeypatch):
 
 
 def test_each_row_of_a_batch_equals_its_prompt_run_alone(model, monkeypatch):
-    monkeypatch.setattr(model._network.backend, "prefill_chunk_size", 8)
+    monkeypatch.setattr(model._model.network.backend, "prefill_chunk_size", 8)
     stop = chr(next(t for t in tokens(model.generate("x", max_tokens=9))[1:] if t < 128))
     requests = [
         ("a long prompt, of several pieces", {"max_tokens": 9, **PENALTIES}),
@@ -111,11 +112,11 @@ def test_a_finished_rows_place_is_refilled_while_the_others_go_on(monkeypatch):
 
 def test_a_long_prompt_does_not_hold_up_a_short_one(monkeypatch):
     model = shared_model("cpu")
-    monkeypatch.setattr(model._network.backend, "prefill_chunk_size", 4)
-    short, long = model.generate("ab", max_tokens=2), model.generate("a" * 400)
-    running = model._new_engine(2)
-    long._join(running)
-    short._join(running)
+    monkeypatch.setattr(model._model.network.backend, "prefill_chunk_size", 4)
+    short, long = model._model.completion("ab", max_tokens=2), model._model.completion("a" * 400)
+    running = model._model.engine(2)
+    running.submit(long)
+    running.submit(short)
     for _ in range(3):
         running.step()
     assert (short.finish_reason, long.tokens) == ("length", [])
@@ -160,7 +161,7 @@ def test_no_byte_is_an_end_of_text():
 def test_nan_logits_fail_their_own_row_and_are_never_a_token(backend, options):
     weights = chain_weights(b">a!", b"12345")
     weights["emb.weight"][ord("!"), 0] = np.nan
-    model = runner.Rwkv(Checkpoint("nan", weights), backend_for(backend))
+    model = rwkv_of(weights, backend, "nan")
     bad, good = model.batch(model.generate(prompt, max_tokens=4, **options) for prompt in ">1")
     with pytest.raises(runner.BackendError, match="not finite"):
         bad.read()
@@ -178,7 +179,7 @@ def test_a_model_loaded_in_one_thread_generates_in_others(model):
 
 
 def test_the_score_is_the_sum_of_each_tokens_log_probability(model, monkeypatch):
-    monkeypatch.setattr("runner.models.rwkv.scoring.MAX_PIECE", 5)
+    monkeypatch.setattr("runner.engine.base.MAX_REPORTED", 5)
     ids = list(b"An empty prompt")
     logits = plain_logits(shared_model("cpu"), ids[:-1])
     each = logits[range(14), ids[1:]] - np.log(np.exp(logits).sum(axis=-1))
@@ -192,8 +193,8 @@ def test_the_score_is_the_sum_of_each_tokens_log_probability(model, monkeypatch)
 
 
 def test_a_long_prompt_takes_no_more_memory_than_a_short_one(monkeypatch):
-    model, peaks = runner.Rwkv(Checkpoint("x", tiny_weights(layers=1)), backend_for("auto")), []
-    monkeypatch.setattr(model._network.backend, "prefill_chunk_size", 32)
+    model, peaks = rwkv_of(tiny_weights(layers=1), "auto", "x"), []
+    monkeypatch.setattr(model._model.network.backend, "prefill_chunk_size", 32)
     for length in (100, 1000):
         mx.reset_peak_memory()
         before = mx.get_active_memory()
@@ -240,3 +241,7 @@ def test_an_argument_of_the_wrong_kind_is_a_usage_error():
     ):
         with pytest.raises(runner.UsageError):
             mistake()
+
+
+def test_type_checkers_know_of_every_option():
+    assert list(Keywords.__annotations__) == [each.name for each in fields(TextOptions)]

@@ -3,8 +3,8 @@ from functools import cache
 import pytest
 
 import runner
-from runner.models.rwkv.chat import chat_style
 from runner.models.rwkv.tokenizer import ByteTokenizer, NeoxTokenizer
+from runner.text.chat import chat_style
 from support.text import chain_model, tiny_model, watch_reads
 
 COLON, USER, BLANK_LINE, HELLO, WORLD = 59, 24281, 261, 36786, 40213
@@ -59,7 +59,7 @@ def test_a_turn_costs_only_its_own_tokens_and_equals_the_whole_conversation(vers
     messages = [{"role": role, "content": content} for role, content in turns]
     whole = model.chat(messages, system="Be brief.", max_tokens=0)
     whole.read()
-    assert second.state._history == whole.state._history
+    assert second.state.history.tokens == whole.state.history.tokens
 
 
 def test_a_thinking_reply_is_shown_with_its_whole_tag():

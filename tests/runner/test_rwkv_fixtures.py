@@ -22,9 +22,9 @@ def check(folder, name, backend, length):
     model = load(folder / f"{name}.pth", backend)
     cases = json.loads((folder / f"{name}.json").read_text())["cases"]
     for case in (case for key, case in cases.items() if (key == "long") == (length == "long")):
-        network = model._network
+        network = model._model.network
         features, _ = network(np.array([case["prompt_ids"]]), network.new_state())
-        logits = np.array(network.logits(features))[0, 0]
+        logits = np.array(network.logits(features[:, -1:]))[0, 0]
         np.testing.assert_allclose(logits, case["last_logits"], atol=1e-3, rtol=0)
         generation = model.generate(case["prompt"], temperature=0, max_tokens=64)
         generation.read()
@@ -37,5 +37,7 @@ def test_short_prompts_give_the_reference_logits_tokens_and_nll(name, backend_na
 
 
 @pytest.mark.slow
-def test_so_do_prompts_longer_than_a_piece(name, backend_name, rwkv_fixtures):
+def test_prompts_longer_than_a_prefill_chunk_give_the_reference_results(
+    name, backend_name, rwkv_fixtures
+):
     check(rwkv_fixtures, name, backend_name, "long")

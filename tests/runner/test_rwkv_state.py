@@ -6,10 +6,9 @@ import pytest
 
 import runner
 from runner.weights import safetensors
-from runner.weights.checkpoint import Checkpoint
 from runner.weights.quantize import quantize
 from support import ROOT
-from support.text import backend_for, tiny_model, tiny_weights
+from support.text import rwkv_of, tiny_model, tiny_weights
 
 SAMPLE = ROOT / "tests/data/states/version-1.safetensors"  # "Once upon a time", by `sample_model`
 OPTIONS = {"seed": 5, "presence_penalty": 1, "frequency_penalty": 0.5, "repeat_penalty": 1.2}
@@ -65,7 +64,7 @@ def test_the_committed_sample_still_loads_and_continues(backend_name):
 def fine_tuned():
     weights = tiny_weights(head_size=16)
     weights["blocks.1.att.key.weight"] += np.float32(0.003)
-    return runner.Rwkv(Checkpoint("tuned", weights), backend_for("cpu"))
+    return rwkv_of(weights, "cpu", "tuned")
 
 
 @pytest.mark.parametrize(
@@ -91,7 +90,7 @@ def test_the_same_model_in_another_precision_takes_its_state(stored):
         copy = exact | {name: quantize(exact[name], stored) for name in matrices}
     else:
         copy = {name: values.astype(stored) for name, values in exact.items()}
-    models = [runner.Rwkv(Checkpoint("x", each), backend_for("cpu")) for each in (exact, copy)]
+    models = [rwkv_of(each, "cpu", "x") for each in (exact, copy)]
     for saving, loading in (models, models[::-1]):
         assert run(loading, "b", 1, run(saving, "a", 0).state).state.position == 3
 

@@ -10,8 +10,8 @@ import pytest
 import srt
 import webvtt
 
-from runner.models.whisper.segments import Segment, Word
 from runner.transcripts import FORMATS, LineLimits, render
+from runner.transcripts.segments import Segment, Word
 from runner.transcripts.wrapping import columns, wrap
 
 SUMMARY = {"language": "en", "duration": 9.0}

@@ -25,6 +25,7 @@ from support.speech import (
     silence,
     spoken,
     tone,
+    whisper_of,
 )
 
 OPENAIS = {"vad": False, "fallback": False}
@@ -99,7 +100,7 @@ def test_running_ahead_gives_the_same_tokens_on_a_real_cache(tmp_path, beam_size
     checkpoint = shortened(open_whisper(str(write_whisper(tmp_path, width=64, layers=1))), 30)
     results = []
     for backend in (open_backend("cpu"), RunsAhead()):
-        whisper = runner.Whisper(checkpoint, backend)
+        whisper = whisper_of(checkpoint, backend)
         segments = whisper.transcribe(HELLO, beam_size=beam_size, **OPENAIS)
         results.append(next(segments).tokens)
     assert len(results[0]) > 3
@@ -211,7 +212,7 @@ def test_the_sample_is_heard_far_below_itself(tiny):
 
 def test_speech_after_the_token_limit_is_not_lost(whisper_tiny, speech_fixtures):
     checkpoint = shortened(open_whisper(whisper_tiny), tokens=16)
-    whisper = runner.Whisper(checkpoint, open_backend())
+    whisper = whisper_of(checkpoint, open_backend())
     segments = list(whisper.transcribe(speech_fixtures / "jfk-16k.flac", language="en"))
     assert spoken(segments) == JFK_WORDS
     assert len({segment.seek for segment in segments}) == 2
@@ -250,7 +251,7 @@ def test_japanese_words_are_whole_characters(tiny, speech_fixtures):
 
 
 def test_word_times_need_no_list_of_alignment_heads(whisper_tiny):
-    whisper = runner.Whisper(replace(open_whisper(whisper_tiny), settings={}), open_backend())
+    whisper = whisper_of(replace(open_whisper(whisper_tiny), settings={}), open_backend())
     [segment] = whisper.transcribe(HELLO, word_timestamps=True)
     assert [word.end for word in segment.words] == pytest.approx(HELLO_ENDS, abs=0.3)
 
@@ -279,8 +280,8 @@ def test_mlx_memory_levels_off_over_200_clips(tiny):
         ({"task": "sing"}, "unknown task"),
         ({"language": "elvish"}, "unknown language"),
         ({"language": "yue"}, "no token for cantonese"),
-        ({"batch_size": 0}, "batch size must be from 1 to 64"),
-        ({"beam_size": 17}, "beam size must be from 1 to 16"),
+        ({"batch_size": 0}, "batch size must be a whole number from 1 to 64"),
+        ({"beam_size": 17}, "beam size must be a whole number from 1 to 16"),
         ({"seed": -1}, "seed"),
         ({"raw_rate": 5}, "raw rate"),
         ({"vad": False, "batch_size": 4}, "no batches"),
@@ -297,7 +298,7 @@ def test_an_option_that_cannot_be_honoured_is_refused_at_once(random_whisper, op
 def test_a_model_with_a_shortened_decoder_says_that_it_cannot_translate(tmp_path):
     checkpoint = open_whisper(str(write_whisper(tmp_path)))
     tensors = {k: v for k, v in checkpoint.tensors.items() if "decoder.blocks.1." not in k}
-    whisper = runner.Whisper(replace(checkpoint, tensors=tensors), open_backend())
+    whisper = whisper_of(replace(checkpoint, tensors=tensors), open_backend())
     with pytest.raises(runner.UsageError, match="cannot translate"):
         whisper.transcribe(HELLO, task="translate")
 

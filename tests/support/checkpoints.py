@@ -9,10 +9,10 @@ import ml_dtypes
 import numpy as np
 
 from runner.backends import open_backend
+from runner.engine.whisper import EncodedWindow, WhisperEngine, WhisperRequest
 from runner.models.builder import Builder
 from runner.models.rwkv.network import RwkvNetwork
 from runner.models.whisper.network import WhisperNetwork
-from runner.models.whisper.rows import DecoderRows
 from runner.weights import safetensors
 from support import ROOT
 from support.random_weights import PROMPT, random_mel, random_whisper
@@ -30,15 +30,17 @@ def rwkv_logits(tensors, backend=None):
     """After each token of PROMPT."""
     network = RwkvNetwork(Builder(tensors, backend or open_backend("cpu")))
     features, _ = network(np.array([PROMPT]), network.new_state())
-    return np.array(network.logits(features, last_only=False))[0]
+    return np.array(network.logits(features))[0]
 
 
 def whisper_logits(tensors, backend=None):
     """After each token of PROMPT, given `random_mel`."""
     network = WhisperNetwork(Builder(tensors, backend or open_backend("cpu")))
-    audio = network.decoder.listen(network.encoder(random_mel(network.encoder.mel_bins)))
-    features = DecoderRows(network.decoder, audio, [0]).feed(np.array([PROMPT]))
-    return np.array(network.decoder.logits(features))[0]
+    request = WhisperRequest(EncodedWindow(random_mel(network.encoder.mel_bins)[0]), PROMPT)
+    reported = []
+    request.report_logits(range(len(PROMPT)), reported.append)
+    WhisperEngine(network, 1, 1).run(request)
+    return np.concatenate(reported)
 
 
 def whisper_tokenizer(vocabulary=1864, languages=("en", "de", "ja")):

@@ -8,9 +8,9 @@ import numpy as np
 
 from runner.backends import BACKENDS
 from runner.backends.cpu import Cpu
-from runner.compare import comparison
-from runner.compare.rwkv import Prompt, RwkvWorkload
-from runner.targets import Target
+from runner.diagnostics.compare import comparison
+from runner.diagnostics.compare.rwkv import Prompt, RwkvWorkload
+from runner.diagnostics.targets import Target
 from support import python_path
 
 

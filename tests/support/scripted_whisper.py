@@ -1,4 +1,4 @@
-"""A stand-in for the model, for testing all that surrounds it. The audio is really read.
+"""A stand-in for the model and the pipeline, to test what surrounds them. The audio is real.
 
 Each second is a window, and one that is not silent gives a segment naming its loudest sample.
 Run as a module, this is the `runner` command with the stand-in in place.
@@ -13,10 +13,15 @@ from types import SimpleNamespace
 
 import numpy as np
 
-import runner
-from runner.audio import AudioOptions, open_audio
+from runner.backends.cpu import Cpu
 from runner.cli import main
-from runner.models.whisper.segments import Segment, Word
+from runner.engine import whisper
+from runner.speech import scheduler, transcriber
+from runner.speech.language import Language
+from runner.speech.model import WhisperModel
+from runner.speech.progress import Decoded, WindowResult
+from runner.speech.tasks import Future
+from runner.transcripts.segments import Segment, Word
 from support import ROOT, python_path
 from support.media import wav
 
@@ -55,34 +60,44 @@ def said(*percents):
 
 
 class ScriptedWhisper:
-    model, backend, precision = "scripted", "none", "float32"
-
     def __init__(self):
         self.loads = 0
         self.heard = []  # the level of each window decoded
         self.faults = {}  # level: what to raise there, or to call
         self.options = None
 
+    def install(self, patch=setattr):
+        patch(WhisperModel, "load", self.load)
+        patch(scheduler, "time", SimpleNamespace(perf_counter=float))  # equal runs, equal timings
+        patch(whisper, "time", SimpleNamespace(perf_counter=float))
+        patch(transcriber, "transcribe_speech", self._windows)
+        patch(transcriber, "transcribe_in_order", self._windows)
+
     def load(self, **_):
         self.loads += 1
-        return self
+        backend = type("Scripted", (Cpu,), {"name": "none"})()
+        network = SimpleNamespace(
+            backend=backend, encoder=SimpleNamespace(mel_bins=80), decoder=None
+        )
+        return SimpleNamespace(
+            name="scripted",
+            backend=backend,
+            network=network,
+            tokenizer=SimpleNamespace(multilingual=True),
+            check=lambda options: None,
+            default_batch_size=8,
+            load_s=0.0,
+        )
 
-    def transcribe(self, source, raw_rate=None, **options):
-        self.options = options
-        result = SimpleNamespace(language="en", duration=None, position=0.0, timings={})
-        result._windows = lambda resume: self._windows(source, raw_rate, result, resume)
-        return result
+    def _windows(self, context, buffer, progress):
+        self.options, start = context.options, progress.position
+        while len(samples := buffer.read(start, start + 16000)):
+            end = start + len(samples)
+            decoded = Decoded(self._decode(start / 16000, end / 16000, samples), end)
+            yield Future.of(WindowResult(end, [decoded], Language("en", True)))
+            start = end
 
-    def _windows(self, source, raw_rate, result, resume):
-        with open_audio(source, AudioOptions(raw_rate=raw_rate)) as audio:
-            result.duration = audio.duration
-            for second, samples in enumerate(_seconds(audio)):
-                result.position = second + len(samples) / 16000
-                if resume is None or second > resume["second"]:
-                    yield self._hear(second, result.position, samples), {"second": second}
-        result.duration = result.position
-
-    def _hear(self, second, end, samples):
+    def _decode(self, second, end, samples):
         level = round(100 * float(np.abs(samples).max()))
         if fault := self.faults.get(level):
             if isinstance(fault, BaseException):
@@ -91,20 +106,9 @@ class ScriptedWhisper:
         self.heard.append(level)
         middle = (second + end) / 2
         words = Word(" Level", second, middle, 0.5), Word(f" {level}.", middle, end, 0.25)
-        timed = words if self.options["word_timestamps"] else None
-        fields = second, second * 100, second, end, f" Level {level}.", (level,), 0, -0.5, 1, 0
+        timed = words if self.options.word_timestamps else None
+        fields = 0, round(second * 100), second, end, f" Level {level}.", (level,), 0, -0.5, 1, 0
         return [Segment(*fields, timed)] if level else []
-
-
-def _seconds(blocks):
-    held = np.zeros(0, np.float32)
-    for block in blocks:
-        held = np.concatenate([held, block])
-        while len(held) >= 16000:
-            yield held[:16000]
-            held = held[16000:]
-    if len(held):
-        yield held
 
 
 def _stall():
@@ -116,5 +120,5 @@ def _stall():
 if __name__ == "__main__":
     scripted = ScriptedWhisper()
     scripted.faults[int(os.environ["STALL_AT"])] = _stall
-    runner.load_whisper = scripted.load
+    scripted.install()
     main()

@@ -10,7 +10,9 @@ import soundfile
 
 import runner
 from runner.backends.cpu import Cpu
-from runner.models.whisper import hearing
+from runner.speech.model import WhisperModel
+from runner.speech.options import SpeechOptions
+from runner.speech.scheduler import Scheduler
 from runner.weights.whisper import open_whisper
 from support import ROOT
 
@@ -54,6 +56,18 @@ def assert_well_formed(segments, duration):
             assert all(0 <= word.probability <= 1 for word in segment.words)
 
 
+def whisper_of(checkpoint, backend):
+    return runner.Whisper(WhisperModel(checkpoint, backend))
+
+
+def blocks_of(parts):
+    """Consecutive (start, samples) blocks."""
+    start = 0
+    for samples in parts:
+        yield start, samples
+        start += len(samples)
+
+
 class RunsAhead(Cpu):
     """Takes a GPU's path through the rules and the decoding loop."""
 
@@ -71,40 +85,51 @@ class Scripted:
     every decoding, and `windows` counts the encoder's passes.
     """
 
-    def __init__(self, folder, monkeypatch, backend=None):
-        self.whisper = runner.Whisper(open_whisper(str(folder)), backend or Cpu())
-        self.vocabulary = self.whisper._vocabulary
+    def __init__(self, folder, backend=None):
+        self.model = WhisperModel(open_whisper(str(folder)), backend or Cpu())
+        self.tokenizer = self.model.tokenizer
         self.script, self.prompts, self.windows = None, [], 0
-        real = self.whisper._network
+        self.batches = []  # the number of rows in each decoding step
+        real = self.model.network
 
         def encoder(mel):
             self.windows += len(mel)
             return mel
 
         encoder.mel_bins, encoder.blocks = real.encoder.mel_bins, real.encoder.blocks
-        shared = ("backend", "blocks", "positions", "width")
-        decoder = SimpleNamespace(**{name: getattr(real.decoder, name) for name in shared})
-        decoder.listen = decoder.logits = lambda x: x
-        self.whisper._network = SimpleNamespace(encoder=encoder, decoder=decoder)
-        monkeypatch.setattr(hearing, "DecoderRows", lambda *given: _Rows(self, *given))
+        decoder = _Decoder(self, real.decoder)
+        self.model.network = SimpleNamespace(encoder=encoder, decoder=decoder, backend=real.backend)
 
     def transcribe(self, samples, **options):
-        return self.whisper.transcribe(samples, **{"language": "en", **options})
+        return runner.Whisper(self.model).transcribe(samples, **{"language": "en", **options})
+
+    def updates(self, samples, resume=None, **options):
+        """Each step's segments, and the `resume` that goes on from there."""
+        chosen = SpeechOptions(**{"language": "en", **options})
+        scheduler = Scheduler.suited_to(self.model, chosen, alone=True)
+        transcriber = scheduler.add(samples, chosen, resume)
+        while not transcriber.done:
+            scheduler.step()
+            while transcriber.updates:
+                update = transcriber.updates.popleft()
+                yield update.segments, update.resume
+        if transcriber.error:
+            raise transcriber.error
 
     def tokens(self, *parts):
         """Seconds become timestamps, and text becomes a token a byte."""
         ids = []
         for part in parts:
             is_text = isinstance(part, str)
-            ids += self.vocabulary.encode(part) if is_text else [self.time(part)]
+            ids += self.tokenizer.encode(part) if is_text else [self.time(part)]
         return ids
 
     def time(self, seconds):
-        return self.vocabulary.time_zero + round(seconds * 50)
+        return self.tokenizer.timestamp_begin + round(seconds * 50)
 
     def follow(self, tokens, call):
         """The next of `tokens`, then the end."""
-        return [*tokens[len(call.tokens) :], self.vocabulary.end][0]
+        return [*tokens[len(call.tokens) :], self.tokenizer.eot][0]
 
     def say(self, *parts):
         """Decode every window as these `tokens`."""
@@ -115,25 +140,47 @@ class Scripted:
         chosen = self.script(SimpleNamespace(mel=mel, prompt=prompt, tokens=tokens))
         if isinstance(chosen, np.ndarray):
             return chosen.astype(np.float32)
-        return np.float32(40) * (np.arange(self.vocabulary.size) == chosen)
+        return np.float32(40) * (np.arange(self.tokenizer.size) == chosen)
 
 
-class _Rows:
-    def __init__(self, model, decoder, mels, windows, capacity):
-        self.model, self.decoder, self.length = model, decoder, 0
-        self.rows = [(mels[window], None, []) for window in windows]
+class _Decoder:
+    """Its cache holds tokens and its pool holds spectrograms, where the engine puts them."""
 
-    def feed(self, ids, sampled=False):
-        ids = np.array(ids).tolist()
-        if self.length:
-            pairs = zip(self.rows, ids, strict=True)
-            self.rows = [(mel, prompt, tokens + more) for (mel, prompt, tokens), more in pairs]
-        else:
-            self.model.prompts += ids
-            self.rows = [(row[0], prompt, []) for row, prompt in zip(self.rows, ids, strict=True)]
-        self.length += len(ids[0])
-        logits = np.stack([self.model.logits(*row) for row in self.rows])
-        return mx.array(np.repeat(logits[:, None], len(ids[0]), axis=1))
+    def __init__(self, scripted, real):
+        self.scripted, self.calls = scripted, []
+        self.blocks, self.context, self.width = real.blocks, real.context, real.width
 
-    def select(self, rows):
-        self.rows = [self.rows[row] for row in rows]
+    def new_cache(self, rows):
+        return np.full(rows * self.context, -1)
+
+    def new_audio(self, windows):
+        return [None] * windows
+
+    def store_audio(self, audio, items, features):
+        for item, mel in zip(items, features, strict=True):
+            audio[item] = mel
+        return audio
+
+    def __call__(self, ids, start, placement, cache, audio, sampled):
+        """A feature is the index of the call to the script that `logits` would make of it."""
+        ids, self.calls = np.array(ids), []
+        self.scripted.batches += [len(ids)] * sampled
+        tables = np.array(placement.slots), placement.items.tolist(), start.tolist()
+        for row, slots, item, first in zip(ids, *tables, strict=True):
+            cache[slots[first : first + len(row)]] = row
+            for end in range(first + 1, first + len(row) + 1):
+                self.calls.append((audio[item], cache[slots[:end]].tolist(), sampled, len(row)))
+        return mx.arange(ids.size).reshape(*ids.shape, 1), cache, []
+
+    def logits(self, features):
+        found = [self._logits(*self.calls[at]) for at in np.array(features).ravel()]
+        return mx.array(np.reshape(found, (*features.shape[:2], -1)))
+
+    def _logits(self, mel, sequence, decoding, fed):
+        tokenizer = self.scripted.tokenizer
+        if not decoding and fed > 1:  # at sot, where the probability of no speech is read
+            return np.zeros(tokenizer.size, np.float32)
+        length = sequence.index(tokenizer.sot) + 3
+        if decoding and len(sequence) == length:
+            self.scripted.prompts.append(sequence)
+        return self.scripted.logits(mel, sequence[:length], sequence[length:])

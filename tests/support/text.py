@@ -10,6 +10,7 @@ import runner
 from runner.backends import open_backend
 from runner.backends.cpu import Cpu
 from runner.models.rwkv.vocabulary import packaged_world
+from runner.text.model import RwkvModel
 from runner.weights import safetensors
 from runner.weights.checkpoint import Checkpoint
 from support.random_weights import random_rwkv
@@ -33,8 +34,12 @@ def tiny_weights(version="7", **sizes):
     return random_rwkv(version, **{"width": 64} | sizes)
 
 
+def rwkv_of(weights, backend="auto", name="tiny"):
+    return runner.Rwkv(RwkvModel(Checkpoint(name, weights), backend_for(backend)))
+
+
 def tiny_model(backend="auto", version="7", **sizes):
-    return runner.Rwkv(Checkpoint("tiny", tiny_weights(version, **sizes)), backend_for(backend))
+    return rwkv_of(tiny_weights(version, **sizes), backend)
 
 
 def write_model(path, weights=None):
@@ -57,7 +62,7 @@ def chain_weights(*chains, vocabulary=256, version="7"):
 
 
 def chain_model(*chains, backend="auto", **sizes):
-    return runner.Rwkv(Checkpoint("chain", chain_weights(*chains, **sizes)), backend_for(backend))
+    return rwkv_of(chain_weights(*chains, **sizes), backend, "chain")
 
 
 def world_entries():
@@ -72,11 +77,11 @@ def world_entries():
 
 def watch_reads(model, monkeypatch):
     """A list that gains the (batch, time) shape of every input to the network."""
-    shapes, embed = [], model._network.backend.embed
+    shapes, embed = [], model._model.network.backend.embed
 
     def watching(table, ids):
         shapes.append(tuple(ids.shape))
         return embed(table, ids)
 
-    monkeypatch.setattr(model._network.backend, "embed", watching)
+    monkeypatch.setattr(model._model.network.backend, "embed", watching)
     return shapes

@@ -1,6 +1,7 @@
 import io
 import json
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +10,9 @@ import pytest
 import soundfile
 
 import runner
+from runner.speech import transcriber
+from runner.speech.progress import Decoded, WindowResult
+from runner.speech.tasks import Future
 from support import ROOT
 from support.server import answer, send, serving, wait_for_requests
 from support.text import tiny_model
@@ -155,20 +159,21 @@ def test_too_large_and_too_long_are_refused_whatever_the_header_says(server):
 
 
 def test_an_endless_transcription_starves_nothing_and_ends_with_its_client(server, monkeypatch):
-    windows, closed = runner.Transcription._windows, []
+    usual, closed = transcriber.transcribe_speech, []
 
-    def endless_in_german(transcription):
-        if transcription.language != "de":
-            yield from windows(transcription)
+    def endless_in_german(context, buffer, progress):
+        if context.options.language != "de":
+            yield from usual(context, buffer, progress)
             return
         try:
-            yield [runner.Segment(0, 0, 0, 1, "a", (), 0, 0, 0, 0)], {}
+            segment = runner.Segment(0, 0, 0, 1, "a", (), 0, 0, 0, 0)
+            yield Future.of(WindowResult(16000, [Decoded([segment], 16000)]))
             while True:
-                yield [], {}
+                yield Future.of(WindowResult(16000))
         finally:
             closed.append(True)
 
-    monkeypatch.setattr(runner.Transcription, "_windows", endless_in_german)
+    monkeypatch.setattr(transcriber, "transcribe_speech", endless_in_german)
     with transcribe(server, language="de", stream=True), ThreadPoolExecutor() as pool:
         short = pool.submit(transcribe, server)
         reply = server.client.completions.create(model="rwkv", prompt="a", max_tokens=3)
@@ -179,6 +184,24 @@ def test_an_endless_transcription_starves_nothing_and_ends_with_its_client(serve
 
 
 def test_a_failure_while_transcribing_reaches_the_client(server, monkeypatch):
-    monkeypatch.setattr(runner.Transcription, "_windows", lambda _: 1 / 0)
+    monkeypatch.setattr(transcriber, "transcribe_speech", lambda *_: 1 / 0)
     with pytest.raises(openai.InternalServerError, match="ZeroDivisionError"):
         transcribe(server, stream=True)
+
+
+def test_eight_uploads_share_a_batch_and_each_gets_its_own_text(whisper, monkeypatch):
+    samples, rate = soundfile.read(HELLO)
+    files = [flac(samples[: round(rate * seconds)]) for seconds in np.linspace(1.4, 4.5, 8)]
+    alone = ["".join(s.text for s in whisper.transcribe(io.BytesIO(f))).lstrip() for f in files]
+    with serving(whisper=whisper) as server, ThreadPoolExecutor(8) as pool:
+        engine, sizes, held = server.worker._scheduler.engine, [], []
+        logits, submit = engine._logits, server.worker.submit
+        monkeypatch.setattr(engine, "_logits", lambda x: sizes.append(len(x)) or logits(x))
+        monkeypatch.setattr(server.worker, "submit", held.append)
+        answers = [pool.submit(transcribe, server, file) for file in files]
+        while len(held) < 8:
+            time.sleep(0.01)
+        for job in held:
+            submit(job)
+        assert [answer.result().text for answer in answers] == alone
+    assert max(sizes) >= 4  # on a CPU they join a step apart, and the shortest soon leave

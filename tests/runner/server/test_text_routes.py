@@ -128,7 +128,7 @@ def test_a_failure_in_the_worker_reaches_the_client_and_the_next_request_works(
             seen.extend(c.choices[0].text for c in create(model="rwkv", prompt=">", stream=True))
         assert seen == ["a", "b", "!"]
         with monkeypatch.context() as patch:
-            patch.setattr(model._network.backend, "embed", lambda *_: 1 / 0)
+            patch.setattr(model._model.network.backend, "embed", lambda *_: 1 / 0)
             with pytest.raises(openai.InternalServerError, match="ZeroDivisionError"):
                 create(model="rwkv", prompt="11", stream=True)
         assert create(model="rwkv", prompt="1", max_tokens=2).choices[0].text == "23"

@@ -1,0 +1,1 @@
+"""`compare` and `bench`: clients of the engines that check and time the backends."""

@@ -1,0 +1,170 @@
+"""Comparing RWKV: the prompts are continued freely, then forced to the reference's tokens."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+from runner.backends.base import Backend
+from runner.diagnostics.compare.fingerprints import file_digest
+from runner.diagnostics.compare.record import TokenSequence, digest
+from runner.diagnostics.compare.recorder import OnLogits, Recorder
+from runner.diagnostics.compare.sketch import Floats
+from runner.engine.rwkv import RwkvEngine, RwkvRequest
+from runner.engine.sampler import Sampler, Sampling
+from runner.text import scoring
+from runner.text.model import RwkvModel
+from runner.text.options import TextOptions
+from runner.text.request import TextRequest
+from runner.text.state import RwkvState, read_state
+from runner.weights.checkpoint import Checkpoint
+from runner.weights.rwkv import open_rwkv
+
+DEFAULTS = {"max_tokens": 64, "temperature": 0.0, "seed": 0}
+_HEAD_STRIDE = 8  # the head is traced on every eighth position of a prompt
+
+
+class Prompt(NamedTuple):
+    label: str
+    text: str | list[int]
+    given: dict[str, Any]  # options for `generate`, or for `chat`
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Only those that were set, so that an option added later leaves old baselines good."""
+        chosen = {k: v for k, v in self.given.items() if v not in (None, ()) and v is not False}
+        return DEFAULTS | chosen
+
+
+@dataclass(frozen=True)
+class RwkvWorkload:
+    family: ClassVar[str] = "rwkv"
+
+    model: str
+    prompts: Sequence[Prompt]
+    batch_size: int = 1
+    chat: bool = False
+    score: bool = False
+    load_state: str | None = None
+    tokenizer: str | None = None
+    revision: str | None = None
+    offline: bool = False
+
+    def __post_init__(self) -> None:
+        for prompt in self.prompts:  # refused before a model is fetched
+            sampling = {k: v for k, v in prompt.options.items() if k not in ("system", "think")}
+            TextOptions().updated(sampling)
+
+    def open(self) -> Checkpoint:
+        return open_rwkv(self.model, self.revision, self.offline)
+
+    def identity(self) -> dict[str, Any]:
+        first, *others = self.prompts
+        texts = [first.text, *([each.text, sorted(each.options.items())] for each in others)]
+        modes = {
+            "chat": self.chat,
+            "score": self.score,
+            "batch_size": others and self.batch_size,
+            "load_state": self.load_state and file_digest(self.load_state),
+        }
+        return {"prompt": digest(texts), **first.options, **{k: v for k, v in modes.items() if v}}
+
+    def run(self, checkpoint: Checkpoint, backend: Backend, recorder: Recorder) -> None:
+        model = RwkvModel(checkpoint, backend, self.tokenizer, self.offline)
+        recorder.begin(model.network.vocabulary, model.tokenizer.decode)
+        state = None if self.load_state is None else model.checked(read_state(self.load_state))
+        run = _Run(model, recorder, state, self.batch_size)
+        if self.score:
+            for prompt in self.prompts:
+                run.score(prompt)
+        else:
+            for first in range(0, len(self.prompts), self.batch_size):
+                run.generate(self.prompts[first : first + self.batch_size], self.chat)
+        recorder.record.speed = {
+            f"{stage}_tokens_per_s": tokens / seconds
+            for stage, (tokens, seconds) in run.spent.items()
+            if tokens
+        }
+
+
+class _Run:
+    def __init__(
+        self, model: RwkvModel, recorder: Recorder, state: RwkvState | None, batch_size: int
+    ) -> None:
+        self.spent = {"prefill": [0.0, 0.0], "decode": [0.0, 0.0]}  # tokens, and seconds
+        self._model, self._recorder, self._state = model, recorder, state
+        self._start = state.arrays if state else None
+        traced = RwkvEngine(recorder.tracer.traced(model.network), batch_size, lockstep=True)
+        self._engines = {True: traced, False: RwkvEngine(model.network, batch_size, lockstep=True)}
+        recorder.tracer.stage = lambda: traced.phase
+
+    def generate(self, prompts: Sequence[Prompt], chat: bool) -> None:
+        ask: Any = self._model.chat if chat else self._model.completion
+        requests = [ask(each.text, state=self._state, **each.options) for each in prompts]
+        inputs = [list(request.prompt) for request in requests]
+        generated = self._recorder.attempt(partial(self._run_freely, requests, inputs))
+        rows = []
+        for index, (prompt, request) in enumerate(zip(prompts, requests, strict=True)):
+            given = digest(inputs[index])
+            own = TokenSequence(given, generated[index]) if generated else None
+            rows.append(self._recorder.follow(prompt.label, given, own))
+            rows[-1].rule = partial(self._pick, request)
+
+        def force(traced: bool, on_logits: Sequence[OnLogits]) -> None:
+            tokens = (row.sequence.tokens for row in rows)
+            self._engines[traced].run(*map(self._forced, inputs, tokens, on_logits))
+
+        self._recorder.force(rows, force)
+
+    def score(self, prompt: Prompt) -> None:
+        """Nothing is chosen: the sequence is the text itself, and every logit is from prefill."""
+        ids = self._model.token_ids(prompt.text)
+        ids = self._state.followed_by(ids) if self._state else ids
+        began = time.perf_counter()
+        if self._recorder.attempt(partial(scoring.score, self._model.engine(), ids, self._start)):
+            self._spend("prefill", len(ids) - 1, time.perf_counter() - began)
+        row = self._recorder.follow(prompt.label, digest(ids), TokenSequence(digest(ids), ids[1:]))
+
+        def force(traced: bool, on_logits: Sequence[OnLogits]) -> None:
+            request = RwkvRequest(ids, 0, start=self._start)
+            request.report_logits(range(len(ids) - 1), on_logits[0])
+            self._engines[traced].run(request)
+
+        self._recorder.force([row], force)
+
+    def _run_freely(self, requests: list[TextRequest], inputs: list[list[int]]) -> list[list[int]]:
+        """Each one's tokens, with the end of text if that is what ended it."""
+        self._model.engine(len(requests)).run(*requests)
+        ending = self._model.tokenizer.end_of_text or 0
+        generated = [each.tokens + [ending] * each.reached_eos for each in requests]
+        times = [request.times for request in requests]
+        self._spend("prefill", sum(len(ids) - 1 for ids in inputs), max(b - a for a, b, _ in times))
+        self._spend("decode", sum(map(len, generated)), max(c - b for _, b, c in times))
+        return generated
+
+    def _spend(self, stage: str, tokens: int, seconds: float) -> None:
+        self.spent[stage][0] += tokens
+        self.spent[stage][1] += seconds
+
+    def _forced(self, prompt: list[int], tokens: list[int], on_logits: OnLogits) -> RwkvRequest:
+        request = RwkvRequest(prompt, len(tokens), Sampling(forced=iter(tokens)), self._start)
+        last = len(prompt) - 1
+        positions = [*range(0, last, _HEAD_STRIDE), *range(last, last + len(tokens))]
+
+        def after_prefill(logits: Any) -> None:
+            """The prompt's are asked for only so that the head is traced on many rows."""
+            if len(request.times) > 1:
+                on_logits(logits)
+
+        request.report_logits(positions, after_prefill)
+        return request
+
+    def _pick(self, request: TextRequest, before: Sequence[int], logits: Floats) -> int:
+        """What the sampler picks once the request has generated `before`."""
+        history = request.history.after(before, generated=True)
+        backend = self._model.backend
+        with backend.active():
+            sampler = Sampler(backend.xp)
+            sampler.extend([self._model.sampling(request.options, history)])
+            return int(sampler(backend.xp.array(logits[None])).ids[0])

@@ -1,0 +1,355 @@
+"""Continuous batching, for both models: the one prefill loop and the one decoding loop.
+
+Requests join and leave between steps, each with its own position, options and seed, and each gets
+the answer that it would get alone. A subclass says only how its network is called.
+"""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeVar
+
+import mlx.core as mx
+import numpy as np
+
+from runner.backends.base import Backend
+from runner.engine.arrays import concatenate, pick_rows, runs
+from runner.engine.request import Request
+from runner.engine.sampler import Sampled, Sampler
+from runner.errors import BackendError
+
+MAX_REPORTED = 512  # prompt positions whose logits are held at once: 128 MiB for RWKV World
+
+R = TypeVar("R", bound=Request)
+S = TypeVar("S")  # the network's state for some rows
+Rows = tuple[S, Sequence[int]]  # a state, and which of its rows are meant
+
+
+def require_finite(values: Iterable[float]) -> None:
+    if not all(map(math.isfinite, values)):
+        raise _not_finite()
+
+
+def _not_finite() -> BackendError:
+    return BackendError(
+        "the model's logits are not finite (NaN or infinity)\n"
+        "Try precision float32 or another backend; if those fail too, the weights are damaged."
+    )
+
+
+@dataclass(eq=False)
+class _Prefill(Generic[R, S]):
+    """A request, its state as one row, and how much of its prompt that has taken in."""
+
+    request: R
+    state: Rows[S]
+    position: int = 0
+
+    @property
+    def left(self) -> int:
+        return self.request.prefill_length - self.position
+
+
+@dataclass(eq=False)
+class _Step(Generic[R, S]):
+    """A token for each row of the batch, perhaps still being computed."""
+
+    rows: dict[R, range]
+    state: S
+    logits: Any
+    sampled: Sampled
+    delivered: bool = False
+    # For a beam search: each row's parent row and token, in place of those sampled.
+    searched: dict[R, list[tuple[int, int]]] = field(default_factory=dict)
+
+
+class Engine(ABC, Generic[R, S]):
+    """Call `step` until the requests are done. One thread at a time may use it.
+
+    `capacity` is the most rows in a batch. With `lockstep`, prompts are prefilled whole and in
+    order before anything is decoded, so the order of the work is the same on every backend.
+    """
+
+    def __init__(self, backend: Backend, capacity: int, lockstep: bool = False) -> None:
+        self.backend = backend
+        self.capacity = capacity
+        self.lockstep = lockstep
+        self.phase: Literal["prefill", "decode"] = "prefill"  # of the network's latest call
+        self.on_finish: Callable[[R], None] = lambda _: None  # called at the end of a step
+        self._requests: list[R] = []
+        self._waiting: deque[R] = deque()
+        self._prefilling: deque[_Prefill[R, S]] = deque()
+        self._latest: _Step[R, S] | None = None
+        self._sampler = Sampler(backend.xp)
+
+    def __len__(self) -> int:
+        """Requests that are not done."""
+        return sum(not request.done for request in self._requests)
+
+    def submit(self, request: R) -> None:
+        self._requests.append(request)
+        self._waiting.append(request)
+
+    def cancel(self, request: R) -> None:
+        """End it here, unless it has ended. Its rows are free at the next step."""
+        request.finish("cancelled")
+
+    @abstractmethod
+    def snapshot(self, request: R) -> Any:
+        """Where a request has got to, as a value that later steps do not change."""
+
+    def step(self) -> None:
+        """Prefill about one chunk, then decode a token for each request that is past its prompt.
+
+        A failure ends the requests that were running, each with the error.
+        """
+        try:
+            with self.backend.active():
+                self._advance()
+        except Exception as error:
+            for request in self._requests:
+                if request not in self._waiting:
+                    request.finish("error", error)
+            self._recover()
+        except BaseException:  # Ctrl-C: half a step cannot be resumed
+            for request in self._requests:
+                self.cancel(request)
+            self._recover()
+            raise
+        for request in self._requests:
+            if request.done:
+                self.on_finish(request)
+        self._requests = [request for request in self._requests if not request.done]
+        if not self._requests:
+            self._latest, self._sampler = None, Sampler(self.backend.xp)
+            self._waiting.clear()
+            self._prefilling.clear()
+
+    def run(self, *requests: R) -> None:
+        """Submit the requests and step until they are done. Raises the first one's error."""
+        for request in requests:
+            self.submit(request)
+        for request in requests:
+            while not request.done:
+                self.step()
+            if request.error:
+                raise request.error
+
+    # What a subclass defines
+
+    @abstractmethod
+    def _admit(self, requests: Sequence[R]) -> dict[R, S]:
+        """The starting state, as one row, of as many of these as can start now."""
+
+    @abstractmethod
+    def _gather(self, parts: Sequence[Rows[S]], requests: Sequence[R]) -> S:
+        """One state from rows of others, for `requests`: one for each row."""
+
+    @abstractmethod
+    def _forward(self, ids: Any, state: S, requests: Iterable[R]) -> tuple[mx.array, S]:
+        """(rows, time) ids to (rows, time, width) features, and the state after them."""
+
+    @abstractmethod
+    def _logits(self, features: mx.array) -> mx.array:
+        """float32 (rows, time, vocabulary)."""
+
+    def _arrays(self, state: S) -> Sequence[mx.array]:
+        """What to evaluate with each step, so that no lazy graph grows."""
+        return ()
+
+    def _prefill_key(self, request: R) -> Hashable:
+        """Prompts with equal keys may be prefilled as one batch."""
+        return request
+
+    def _reached(self, request: R, state: Rows[S]) -> None:
+        """The request has finished its prefill, or taken a token, with the network in `state`."""
+
+    def _recover(self) -> None:
+        """A step broke off."""
+        self._latest, self._sampler = None, Sampler(self.backend.xp)
+
+    # The loops
+
+    def _advance(self) -> None:
+        """A backend that runs ahead is given this step before the last one's tokens are read."""
+        previous = self._latest
+        ahead = bool(previous and not previous.delivered)
+        staying = [
+            request
+            for request in (previous.rows if previous else ())
+            if not request.done and len(request.tokens) + ahead < request.max_tokens
+        ]
+        joining: list[_Prefill[R, S]] = []
+        if self._waiting or self._prefilling:
+            joining = self._prefill(sum(request.rows for request in staying))
+        latest = self._latest = self._decode(staying, joining) if staying or joining else None
+        if previous and ahead:
+            self._deliver(previous)
+        if latest and (not self.backend.runs_ahead or len(latest.rows) < len(latest.logits)):
+            self._deliver(latest)  # a beam search needs the host before it can go on
+
+    def _prefill(self, decoding: int) -> list[_Prefill[R, S]]:
+        """Those that are ready to decode. Prompts take turns, so a long one holds up no other."""
+        self.phase = "prefill"
+        self._start_waiting(decoding)
+        budget = math.inf if self.lockstep else self.backend.prefill_chunk_size
+        ready, unfinished = [], []
+        while self._prefilling and budget > 0:
+            group = self._next_group()
+            budget -= self._prefill_chunk(group)
+            while self.lockstep and group[0].left:
+                self._prefill_chunk(group)
+            if group[0].left:
+                unfinished += group
+                continue
+            for prefill in group:
+                request = prefill.request
+                request.times.append(time.perf_counter())
+                self._reached(request, prefill.state)
+                if request.max_tokens:
+                    ready.append(prefill)
+                else:
+                    request.finish("length")
+        self._prefilling += unfinished
+        return ready
+
+    def _start_waiting(self, decoding: int) -> None:
+        """In order of arrival, as far as there are rows."""
+        self._prefilling = deque(each for each in self._prefilling if not each.request.done)
+        free = self.capacity - decoding - sum(each.request.rows for each in self._prefilling)
+        first: list[R] = []
+        while self._waiting and (self._waiting[0].done or self._waiting[0].rows <= free):
+            if not (request := self._waiting.popleft()).done:
+                first.append(request)
+                free -= request.rows
+        admitted = self._admit(first) if first else {}
+        self._waiting.extendleft(each for each in reversed(first) if each not in admitted)
+        for request, state in admitted.items():
+            request.times.append(time.perf_counter())
+            self._prefilling.append(_Prefill(request, (state, [0])))
+
+    def _next_group(self) -> list[_Prefill[R, S]]:
+        def key(prefill: _Prefill[R, S]) -> object:
+            request = prefill.request
+            wanted = _within(request.logit_positions, 0, request.prefill_length)
+            return self._prefill_key(request), prefill.position, prefill.left, wanted
+
+        group = [self._prefilling.popleft()]
+        while self._prefilling and key(self._prefilling[0]) == key(group[0]):
+            group.append(self._prefilling.popleft())
+        return group
+
+    def _prefill_chunk(self, group: Sequence[_Prefill[R, S]]) -> int:
+        """Take the next chunk of equally long prompts through the network; count its tokens."""
+        requests, start = [prefill.request for prefill in group], group[0].position
+        stop = start + min(group[0].left, self.backend.prefill_chunk_size)
+        if len(_within(requests[0].logit_positions, start, stop)) > MAX_REPORTED:
+            stop = start + MAX_REPORTED
+        if start == stop:
+            return 0
+        ids = np.array([request.prompt[start:stop] for request in requests], np.int32)
+        state = self._gather([prefill.state for prefill in group], requests)
+        features, state = self._forward(ids, state, requests)
+        if wanted := _within(requests[0].logit_positions, start, stop):
+            parts = [features[:, run] for run in runs([position - start for position in wanted])]
+            chosen = mx.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
+            logits = self.backend.for_sampling(self._logits(chosen))
+            with np.errstate(all="ignore"):
+                for row, request in enumerate(requests):
+                    request.on_logits(logits[row])
+        mx.eval(features, self._arrays(state))
+        for row, prefill in enumerate(group):
+            prefill.state, prefill.position = (state, [row]), stop
+        return ids.size
+
+    def _decode(self, staying: list[R], joining: list[_Prefill[R, S]]) -> _Step[R, S]:
+        self.phase = "decode"
+        last, backend = self._latest, self.backend
+        if last and not joining and not last.searched and len(staying) == len(last.rows):
+            rows, state, ids = last.rows, last.state, last.sampled.ids
+            self._sampler.advance(ids)
+        else:
+            rows, state, ids = self._regroup(staying, joining)
+        features, state = self._forward(ids[:, None], state, rows)
+        output = self._logits(features)
+        if not backend.runs_ahead:
+            mx.eval(output, self._arrays(state))
+        logits = backend.for_sampling(output)[:, 0]
+        sampled = self._sampler(logits)
+        if backend.runs_ahead:
+            results = sampled.ids, sampled.logprobs, sampled.checksums
+            mx.async_eval(results, self._arrays(state))  # type: ignore[no-untyped-call]
+        return _Step(rows, state, logits, sampled)
+
+    def _regroup(
+        self, staying: list[R], joining: list[_Prefill[R, S]]
+    ) -> tuple[dict[R, range], S, Any]:
+        """The rows of the next step, their state, and their input ids."""
+        xp, last = self.backend.xp, self._latest
+        parts: list[Rows[S]] = []
+        ids: list[Any] = []
+        if last and staying:
+            parents, tokens = self._parents(last, staying)
+            self._sampler.keep(parents)
+            self._sampler.advance(tokens)
+            parts.append((last.state, parents))
+            ids.append(tokens)
+        else:
+            self._sampler.keep([])
+        new = [prefill for prefill in joining for _ in range(prefill.request.rows)]
+        if new:
+            self._sampler.extend([prefill.request.sampling for prefill in new])
+            parts += [prefill.state for prefill in new]
+            ids.append(xp.array([prefill.request.prompt[-1] for prefill in new], xp.int32))
+        rows: dict[R, range] = {}
+        owners: list[R] = []
+        for request in [*staying, *(prefill.request for prefill in joining)]:
+            rows[request] = range(len(owners), len(owners) + request.rows)
+            owners += [request] * request.rows
+        return rows, self._gather(parts, owners), concatenate(xp, ids)
+
+    def _parents(self, step: _Step[R, S], staying: list[R]) -> tuple[list[int], Any]:
+        """For each row that goes on: its row in `step`, and its token."""
+        xp = self.backend.xp
+        if not step.searched:
+            parents = [step.rows[request][0] for request in staying]
+            return parents, pick_rows(xp, step.sampled.ids, parents).astype(xp.int32)
+        choices = [
+            (step.rows[request][parent], token)
+            for request in staying
+            for parent, token in step.searched.get(request) or [(0, request.tokens[-1])]
+        ]
+        return [row for row, _ in choices], xp.array([token for _, token in choices], xp.int32)
+
+    def _deliver(self, step: _Step[R, S]) -> None:
+        step.delivered = True
+        sampled = step.sampled
+        ids, checksums = sampled.ids.tolist(), sampled.checksums.tolist()
+        logprobs = [None] * len(ids) if sampled.logprobs is None else sampled.logprobs.tolist()
+        for request, rows in step.rows.items():
+            if request.done:
+                continue
+            row = rows[0]
+            position = len(request.prompt) - 1 + len(request.tokens)
+            if _within(request.logit_positions, position, position + 1):
+                with np.errstate(all="ignore"):
+                    request.on_logits(step.logits[row : row + 1])
+            if not (request.sampling.forced or math.isfinite(sum(checksums[row : rows.stop]))):
+                request.finish("error", _not_finite())
+            elif len(rows) > 1:
+                logits = sampled.logits[row : rows.stop]
+                step.searched[request] = request.search(self.backend.xp, logits)
+            else:
+                count = len(request.tokens)
+                request.accept(ids[row], logprobs[row])
+                if len(request.tokens) > count:
+                    self._reached(request, (step.state, rows))
+
+
+def _within(positions: Sequence[int], start: int, stop: int) -> Sequence[int]:
+    """Those of the rising `positions` that are from `start` up to `stop`."""
+    return positions[bisect_left(positions, start) : bisect_left(positions, stop)]

@@ -1,0 +1,90 @@
+"""The engine for RWKV, whose rows each carry a state of a fixed size."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from runner.engine.arrays import runs
+from runner.engine.base import Engine, Rows, require_finite
+from runner.engine.request import GREEDY, Request
+from runner.engine.sampler import Sampling
+from runner.errors import UsageError
+from runner.models.rwkv.network import RwkvNetwork, State
+
+HostState = tuple[NDArray[np.float32], ...]  # one row of a `State`, without the batch axis
+
+
+class Snapshot(NamedTuple):
+    """The network has read all but the last token, so going on needs no stored logits."""
+
+    state: HostState
+    generated: int  # how many of the request's tokens it goes with
+
+
+class RwkvRequest(Request):
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        max_tokens: int,
+        sampling: Sampling = GREEDY,
+        start: HostState | None = None,
+    ) -> None:
+        super().__init__(prompt, max_tokens, sampling)
+        self.start = start
+        # Set it for `snapshot`. The latest state is then kept, and with it that of its whole batch.
+        self.keeps_state = False
+        self.kept: tuple[Rows[State], int] | None = None
+
+
+class RwkvEngine(Engine[RwkvRequest, State]):
+    def __init__(self, network: RwkvNetwork, capacity: int = 1, lockstep: bool = False) -> None:
+        super().__init__(network.backend, capacity, lockstep)
+        self._network = network
+
+    def snapshot(self, request: RwkvRequest) -> Snapshot:
+        if request.kept is None:
+            raise UsageError(
+                "a generation has a state once it has read its prompt, outside a batch"
+            )
+        (state, [row]), generated = request.kept
+        with self.backend.active():
+            arrays = tuple(np.array(part[row]) for part in state)
+        require_finite(np.abs(array).max() for array in arrays)
+        return Snapshot(arrays, generated)
+
+    def _admit(self, requests: Sequence[RwkvRequest]) -> dict[RwkvRequest, State]:
+        return {
+            request: [mx.array(array[None]) for array in request.start]
+            if request.start
+            else self._network.new_state()
+            for request in requests
+        }
+
+    def _gather(self, parts: Sequence[Rows[State]], requests: Sequence[RwkvRequest]) -> State:
+        # Slices first, so that the state is copied once.
+        slices = [
+            state if run.stop - run.start == len(state[0]) else [part[run] for part in state]
+            for state, rows in parts
+            for run in runs(rows)
+        ]
+        if len(slices) == 1:
+            return slices[0]
+        return [mx.concatenate(list(each)) for each in zip(*slices, strict=True)]
+
+    def _forward(
+        self, ids: Any, state: State, requests: Iterable[RwkvRequest]
+    ) -> tuple[mx.array, State]:
+        return self._network(ids, state, sampled=self.phase == "decode")
+
+    def _logits(self, features: mx.array) -> mx.array:
+        return self._network.logits(features)
+
+    def _arrays(self, state: State) -> Sequence[mx.array]:
+        return state
+
+    def _reached(self, request: RwkvRequest, state: Rows[State]) -> None:
+        if request.keeps_state:
+            request.kept = state, len(request.tokens)

@@ -1,0 +1,108 @@
+"""Which tokens Whisper may choose next: OpenAI's logit filters, for many rows at once."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runner.engine.arrays import column
+from runner.engine.sampler import LogitProcessor
+from runner.models.whisper.tokenizer import TIMESTAMPS, TIMESTAMPS_PER_SECOND, Tokenizer
+
+MAX_INITIAL_TIMESTAMP = 1 * TIMESTAMPS_PER_SECOND
+
+
+class _History(NamedTuple):
+    """All that the rules need to know of each row's tokens so far. Each is (rows, 1)."""
+
+    active: Any
+    speech_until: Any  # a timestamp token before which more speech is known to follow
+    time: Any  # the latest timestamp token; 0 before the first
+    last_is_time: Any
+    closed: Any  # the last token is a timestamp that follows text
+
+
+class TimestampRules(LogitProcessor[float, _History]):
+    """Tokens go: a timestamp, text, a later timestamp; then eot, or the same again.
+
+    It also suppresses the tokens that are never spoken. Its setting is the second before which
+    more speech is known to follow, or 0.
+    """
+
+    def __init__(self, xp: Any, tokenizer: Tokenizer) -> None:
+        self._xp = xp
+        self._eot, self._begin = tokenizer.eot, tokenizer.timestamp_begin
+        suppress = np.zeros(tokenizer.size, np.float32)
+        suppress[tokenizer.suppressed] = suppress[self._begin + TIMESTAMPS :] = -np.inf
+        self._suppress = [xp.array(part) for part in self._split(suppress)]
+        self._time_ids = xp.array(np.arange(self._begin, tokenizer.size, dtype=np.int32))
+        self._ban, self._allow = xp.array(np.float32(-np.inf)), xp.array(np.float32(0))
+
+    def start(self, settings: float | None) -> _History:
+        until = self._begin + math.ceil((settings or 0) * TIMESTAMPS_PER_SECOND)
+        active, true, false = (column(self._xp, [x], bool) for x in (settings is not None, 1, 0))
+        speech_until, time = (column(self._xp, [value], np.int32) for value in (until, 0))
+        return _History(active, speech_until, time, last_is_time=true, closed=false)
+
+    def apply(self, logits: Any, state: _History) -> Any:
+        xp, first = self._xp, state.time == 0
+        text, markers, times = (
+            part + mask for part, mask in zip(self._split(logits), self._suppress, strict=True)
+        )
+        # Time runs forwards, and stands still only from one segment's end to the next one's start.
+        earliest = xp.where(state.closed, state.time, state.time + 1)
+        opened = state.last_is_time & ~state.closed & ~first
+        too_late = first & (self._time_ids > self._begin + MAX_INITIAL_TIMESTAMP)
+        times = times + self._mask((self._time_ids < earliest) | opened | too_late)
+        # Whisper ends on an opening timestamp when it takes that segment to run past the window.
+        # In a window cut at a pause it does not, and to go on saves encoding the rest again.
+        later = state.time > self._begin + MAX_INITIAL_TIMESTAMP
+        markers = markers + self._mask(opened & later & (state.time < state.speech_until))
+        # A timestamp is due once all of them together outweigh any other token.
+        best_text = text.max(axis=-1, keepdims=True) + self._mask(state.closed)
+        best = xp.maximum(best_text, markers.max(axis=-1, keepdims=True))
+        due = first | (xp.exp(times - best).sum(axis=-1, keepdims=True) > 1)
+        parts = [text + self._mask(due | state.closed), markers + self._mask(due), times]
+        return xp.where(state.active, xp.concatenate(parts, axis=-1), logits)
+
+    def advance(self, state: _History, ids: Any) -> _History:
+        tokens = ids[:, None].astype(self._xp.int32)
+        is_time = tokens >= self._begin
+        time = self._xp.where(is_time, tokens, state.time)
+        return state._replace(time=time, last_is_time=is_time, closed=is_time & ~state.last_is_time)
+
+    def _split(self, values: Any) -> tuple[Any, Any, Any]:
+        eot, begin = self._eot, self._begin
+        return values[..., :eot], values[..., eot:begin], values[..., begin:]
+
+    def _mask(self, banned: Any) -> Any:
+        return self._xp.where(banned, self._ban, self._allow)
+
+
+class _Mode(NamedTuple):
+    """Each is (rows, 1), booleans."""
+
+    active: Any
+    first: Any
+
+
+class TextOnlyRules(LogitProcessor[bool, _Mode]):
+    """For a prompt that ends in <|notimestamps|>: spoken text, which may not be blank, then eot."""
+
+    def __init__(self, xp: Any, tokenizer: Tokenizer) -> None:
+        self._xp = xp
+        later = np.zeros(tokenizer.size, np.float32)
+        later[tokenizer.suppressed] = later[tokenizer.eot + 1 :] = -np.inf
+        first = later.copy()
+        first[[tokenizer.space, tokenizer.eot]] = -np.inf
+        self._first, self._later = xp.array(first), xp.array(later)
+
+    def start(self, settings: bool | None) -> _Mode:
+        return _Mode(column(self._xp, [bool(settings)], bool), column(self._xp, [1], bool))
+
+    def apply(self, logits: Any, state: _Mode) -> Any:
+        masks = self._xp.where(state.first, self._first, self._later)
+        return self._xp.where(state.active, logits + masks, logits)
+
+    def advance(self, state: _Mode, ids: Any) -> _Mode:
+        return state._replace(first=state.first & False)

@@ -1,0 +1,18 @@
+"""From a recording to segments. The stages pass immutable values forward; `pipeline` joins them.
+
+Samples are counted on the recording's clock, and so are a `Segment`'s seconds. A `Draft`'s seconds
+are on its window's clock, which has the long silences taken out.
+
+vad          which chunks of audio are speech, by `silero`
+packing      speech packed into windows of up to 30 s
+windows      a window, and the way from its clock back to the recording's
+gain, mel    a window as the encoder takes it
+language     which language it is in
+decoding     its tokens, with the fallback to higher temperatures
+drafts       those tokens split into segments
+align, words when each word was spoken, by DTW over the cross-attention
+progress     segments in order, and what resuming needs
+sequential   OpenAI's algorithm, in place of vad and packing
+
+A `Transcriber` runs the stages on one recording, and a `Scheduler` gives several one engine.
+"""

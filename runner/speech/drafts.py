@@ -1,0 +1,58 @@
+"""A window's tokens, split into segments at its timestamps. Times are on the window's clock."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from runner.models.whisper.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class DraftWord:
+    text: str
+    tokens: tuple[int, ...]
+    start: float
+    end: float
+    probability: float
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A segment that is not yet on the recording's clock."""
+
+    start: float
+    end: float
+    tokens: tuple[int, ...]
+    pieces: tuple[str, ...]  # the text that each token completes
+    closed: bool = True  # by a timestamp
+    words: tuple[DraftWord, ...] = ()  # once it has been aligned
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    def split(self, count: int) -> tuple["Draft", "Draft"]:
+        """After the first `count` words."""
+        head, tail, cut = self.words[:count], self.words[count:], 0
+        for token in (token for word in head for token in word.tokens):
+            cut = self.tokens.index(token, cut) + 1
+        first = Draft(self.start, head[-1].end, self.tokens[:cut], self.pieces[:cut], True, head)
+        rest = self.tokens[cut:], self.pieces[cut:]
+        return first, Draft(tail[0].start, self.end, *rest, self.closed, tail)
+
+
+def split_at_timestamps(
+    tokens: Sequence[int], tokenizer: Tokenizer, duration: float
+) -> list[Draft]:
+    """One ends where two timestamps meet. The last may be open, and then lasts to `duration`."""
+    pieces = tokenizer.pieces(tokens)
+    is_time = [token >= tokenizer.timestamp_begin for token in tokens]
+    meetings = [at for at in range(1, len(tokens)) if is_time[at - 1] and is_time[at]]
+    drafts = []
+    for first, stop in pairwise([0, *meetings, len(tokens)]):
+        closed = stop - first > 1 and is_time[stop - 1]
+        start = tokenizer.seconds(tokens[first])
+        end = tokenizer.seconds(tokens[stop - 1]) if closed else duration
+        own = tuple(tokens[first:stop]), tuple(pieces[first:stop])
+        drafts.append(Draft(start, end, *own, closed))
+    return drafts

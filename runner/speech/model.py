@@ -1,0 +1,99 @@
+"""A loaded Whisper model, and whether it can honour some options."""
+
+import os
+import time
+from collections.abc import Sequence
+from functools import cached_property, lru_cache, partial
+from itertools import product
+
+from runner.backends.base import Backend
+from runner.engine.timestamps import TimestampRules
+from runner.errors import UsageError
+from runner.loading import prepare
+from runner.models.builder import Builder
+from runner.models.whisper.languages import LANGUAGES
+from runner.models.whisper.network import AUDIO_POSITIONS, WhisperNetwork
+from runner.models.whisper.tokenizer import Tokenizer
+from runner.speech.options import SpeechOptions
+from runner.weights.checkpoint import Checkpoint
+from runner.weights.whisper import HEAD_SIZE, open_whisper
+
+DEFAULT_BATCH_SIZE = 8
+
+
+class WhisperModel:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
+        self.name, self.backend, self.load_s = checkpoint.name, backend, 0.0
+        self.network = WhisperNetwork(Builder(checkpoint.tensors, backend))
+        self.tokenizer = Tokenizer(checkpoint.tokenizer, self.network.decoder.vocabulary)
+        self.timestamp_rules = TimestampRules(backend.xp, self.tokenizer)
+        self.prompt_room = self.network.decoder.context // 2 - 1  # tokens
+        self._settings = checkpoint.settings
+        self._encode = lru_cache(16)(self.tokenizer.encode)
+
+    @classmethod
+    def load(
+        cls,
+        model: str | os.PathLike[str],
+        backend: str = "auto",
+        precision: str = "auto",
+        threads: int | None = None,
+        revision: str | None = None,
+        offline: bool = False,
+    ) -> "WhisperModel":
+        began = time.perf_counter()
+        find = partial(open_whisper, os.fspath(model), revision, offline)
+        loaded = cls(*prepare(find, backend, precision, threads))
+        loaded.load_s = time.perf_counter() - began
+        return loaded
+
+    @cached_property
+    def alignment_heads(self) -> dict[int, list[int]]:
+        """By block: the checkpoint's list, or else every head of the later half of the blocks."""
+        decoder = self.network.decoder
+        blocks, heads = len(decoder.blocks), decoder.width // HEAD_SIZE
+        every = product(range(blocks // 2, blocks), range(heads))
+        found: dict[int, list[int]] = {}
+        for block, head in self._settings.get("alignment_heads") or every:
+            found.setdefault(block, []).append(head)
+        return found
+
+    @property
+    def default_batch_size(self) -> int:
+        decoder = self.network.decoder
+        window = 2 * len(decoder.blocks) * AUDIO_POSITIONS * decoder.width * 4  # keys and values
+        return max(1, min(DEFAULT_BATCH_SIZE, self.backend.memory() // 8 // window))
+
+    def prompt(
+        self, options: SpeechOptions, language: str, previous: Sequence[int] = ()
+    ) -> list[int]:
+        """The initial prompt, as many `previous` tokens as then fit, and the task."""
+        initial = self._initial_prompt(options)
+        room = self.prompt_room - len(initial)
+        before = [*initial, *(previous[-room:] if room else ())]
+        task = self.tokenizer.sot_sequence(language, options.task)
+        return [self.tokenizer.sot_prev, *before, *task] if before else task
+
+    def _initial_prompt(self, options: SpeechOptions) -> list[int]:
+        text = (options.initial_prompt or "").strip()
+        tokens = self._encode(" " + text) if text else []
+        if len(tokens) > self.prompt_room:
+            raise UsageError(
+                f"the initial prompt is {len(tokens)} tokens long, "
+                f"and Whisper has room for {self.prompt_room}; shorten it"
+            )
+        return tokens
+
+    def check(self, options: SpeechOptions) -> None:
+        language, tokenizer = options.language, self.tokenizer
+        if language and language not in ("en", *tokenizer.languages):
+            knows = "has no token for" if tokenizer.multilingual else "knows only English, not"
+            raise UsageError(f"this model {knows} {LANGUAGES[language]}; try the model turbo")
+        self._initial_prompt(options)
+        if options.task != "translate":
+            return
+        # The models with a shortened decoder were trained again, on transcripts alone.
+        shortened = len(self.network.decoder.blocks) < len(self.network.encoder.blocks)
+        if shortened or not tokenizer.multilingual:
+            kind = "turbo and distilled" if tokenizer.multilingual else "English-only"
+            raise UsageError(f"{kind} models cannot translate; try small, medium or large-v3")

@@ -1,0 +1,51 @@
+"""How to transcribe. Each option is declared here alone, for the API, command and server."""
+
+from dataclasses import dataclass
+
+from runner.audio import AudioOptions
+from runner.errors import UsageError
+from runner.models.whisper.languages import language_code
+from runner.options import checked, declared, option
+
+MAX_BATCH_SIZE = 64
+MAX_BEAM_SIZE = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeechOptions(AudioOptions):
+    language: str | None = option(None, "Such as en or German. Default: detected.", "-l")
+    task: str = option(
+        "transcribe", "Translation is into English.", choices=("transcribe", "translate")
+    )
+    initial_prompt: str | None = option(None, "Names and jargon, in force for the whole recording.")
+    vad: bool = option(True, "Skip silence and decode in batches. Default: on.")
+    batch_size: int | None = option(None, "Windows decoded together.", span=(1, MAX_BATCH_SIZE))
+    beam_size: int | None = option(None, "Default: greedy.", span=(1, MAX_BEAM_SIZE))
+    fallback: bool = option(True, "Retry a bad window at higher temperatures. Default: on.")
+    word_timestamps: bool = option(False, "Time each word.")
+    live: bool = option(False, "Give each phrase of an endless stream as it ends.")
+    seed: int = option(0, "For the fallback's draws. Default: 0.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for each in declared(self)[len(declared(AudioOptions)) :]:
+            value = getattr(self, each.name)
+            label = each.name.replace("_", " ")
+            value = bool(value) if each.kind is bool else checked(each, value, label)
+            object.__setattr__(self, each.name, value)
+        if self.language is not None:
+            code = None if self.language == "auto" else language_code(self.language)
+            object.__setattr__(self, "language", code)
+        if self.live and not self.vad:
+            raise UsageError("live input is cut at pauses, so it needs voice detection (VAD) on")
+        if (self.batch_size or 1) > 1 and not self.vad:
+            raise UsageError(
+                "without voice detection (VAD) each window waits for the one before, "
+                "so there are no batches; leave the batch size out"
+            )
+        if (self.batch_size or 1) > 1 and self.live:
+            raise UsageError("live input is decoded a phrase at a time; leave the batch size out")
+
+    @property
+    def one_window_at_a_time(self) -> bool:
+        return self.live or not self.vad

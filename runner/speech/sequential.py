@@ -1,0 +1,99 @@
+"""OpenAI's long-form algorithm: each window starts at the last one's final timestamp."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+
+from runner.audio import SAMPLE_RATE
+from runner.models.whisper.tokenizer import Tokenizer
+from runner.speech.align import add_word_timestamps
+from runner.speech.buffer import Floats, SampleBuffer
+from runner.speech.context import Context
+from runner.speech.decoding import DecodingResult, decode_with_fallback
+from runner.speech.drafts import Draft, split_at_timestamps
+from runner.speech.language import Language, detect_language
+from runner.speech.mel import HOP, encoder_input, past_gap, read_frames
+from runner.speech.model import WhisperModel
+from runner.speech.options import SpeechOptions
+from runner.speech.progress import Decoded, Progress, WindowResult, to_segment
+from runner.speech.tasks import Future, Task
+
+MAX_CONTEXT_TEMPERATURE = 0.5  # text sampled above this is not shown to the next window
+
+
+def transcribe_in_order(
+    context: Context, buffer: SampleBuffer, progress: Progress
+) -> Generator[Future[WindowResult], None, None]:
+    """A task for each window, which must be done before the next is asked for.
+
+    The spectrogram's floor hangs from the recording's loudest value. `progress` has that if the
+    recording could be read twice; otherwise the loudest so far stands in.
+    """
+    bins = context.model.network.encoder.mel_bins
+    while True:
+        first = past_gap(buffer, progress.position // HOP)
+        levels, loudest = read_frames(buffer, first, bins)
+        if not len(levels):
+            return
+        progress = replace(progress, position=first * HOP, loudest=max(progress.loudest, loudest))
+        mel = encoder_input(levels, progress.loudest)
+        yield (task := Task(_transcribe_window(context, mel, len(levels) * HOP, progress)))
+        progress, _ = progress.after(task.result())
+
+
+async def _transcribe_window(
+    context: Context, mel: Floats, samples: int, progress: Progress
+) -> WindowResult:
+    options, start = context.options, progress.position
+    with context.encoded(mel, ((start, start + samples),)) as audio:
+        language = Language(progress.language or "", progress.settled)
+        if not language.settled:
+            language = await detect_language(context, audio, confidence=0)
+        prompt = context.model.prompt(options, language.code, progress.context)
+        result = await decode_with_fallback(context, audio, prompt)
+        drafts, advance = finished_drafts(result, context.model.tokenizer, samples)
+        previous = next_context(context.model, options, progress.context, result, drafts)
+        if options.word_timestamps:
+            duration = samples / SAMPLE_RATE
+            drafts = await add_word_timestamps(context, audio, drafts, language.code, duration)
+
+    def on_recording(seconds: float) -> float:
+        return max(seconds, 0) + start / SAMPLE_RATE
+
+    segments = [
+        to_segment(draft, result, start, on_recording, options.word_timestamps) for draft in drafts
+    ]
+    decoded = [Decoded(segments, start + advance)]
+    heard = None if result.silent else language
+    return WindowResult(start + advance, decoded, heard, previous, progress.loudest)
+
+
+def finished_drafts(
+    result: DecodingResult, tokenizer: Tokenizer, samples: int
+) -> tuple[list[Draft], int]:
+    """The drafts to keep from a window of `samples`, and how many of those they account for."""
+    if result.silent:
+        return [], samples
+    drafts = split_at_timestamps(result.tokens, tokenizer, samples / SAMPLE_RATE)
+    if len(drafts) == 1:
+        drafts = [replace(drafts[0], start=0)]
+    elif not drafts[-1].closed:  # the next window has that one whole
+        drafts = drafts[:-1]
+        samples = min(round(drafts[-1].end * SAMPLE_RATE), samples)
+    return [draft for draft in drafts if draft.text.strip()], samples
+
+
+def next_context(
+    model: WhisperModel,
+    options: SpeechOptions,
+    previous: tuple[int, ...],
+    result: DecodingResult,
+    drafts: Sequence[Draft],
+) -> tuple[int, ...]:
+    """The tokens that the next window is shown."""
+    if result.silent:
+        return previous
+    failed = options.fallback and result.needs_fallback
+    if failed or result.temperature > MAX_CONTEXT_TEMPERATURE:
+        return ()
+    tokens = (*previous, *(token for draft in drafts for token in draft.tokens))
+    return tokens[-model.prompt_room :]

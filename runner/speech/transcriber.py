@@ -1,0 +1,228 @@
+"""One recording under way: it starts a task for each window, and gives their results in order."""
+
+from collections import deque
+from collections.abc import Generator
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from runner.audio import SAMPLE_RATE, open_audio
+from runner.engine.whisper import WhisperEngine
+from runner.speech.buffer import SampleBuffer
+from runner.speech.channels import ChannelMerge
+from runner.speech.context import Context
+from runner.speech.mel import WINDOW_SAMPLES, loudest_values
+from runner.speech.model import WhisperModel
+from runner.speech.options import SpeechOptions
+from runner.speech.pipeline import transcribe_speech
+from runner.speech.progress import Progress, WindowResult
+from runner.speech.sequential import transcribe_in_order
+from runner.speech.tasks import Future
+from runner.transcripts.segments import Segment, Summary, Update
+
+if TYPE_CHECKING:
+    from runner.audio import Source
+
+_LOOKAHEAD = 4  # batches' worth of finished windows that may wait for an earlier, slower one
+
+
+@dataclass(eq=False)
+class _Channel:
+    buffer: SampleBuffer
+    tasks: Generator[Future[WindowResult], None, None]
+    progress: Progress
+    pending: deque[Future[WindowResult]] = field(default_factory=deque)
+    all_started: bool = False
+
+
+class Transcriber:
+    """A `Scheduler` drives it. Its client takes `updates`, until it is `done`; then see `error`.
+
+    `resume` is that of an earlier run's update. Past `max_seconds` the recording is refused.
+    """
+
+    def __init__(
+        self,
+        model: WhisperModel,
+        engine: WhisperEngine,
+        source: "Source",
+        options: SpeechOptions,
+        resume: dict[str, Any] | None = None,
+        max_seconds: float | None = None,
+    ) -> None:
+        model.check(options)
+        self.updates: deque[Update] = deque()
+        self.done = False
+        self.error: Exception | None = None
+        self.duration: float | None = None  # the header's estimate, until the end is reached
+        self.timings = {
+            "load_s": model.load_s,
+            "transcribe_s": 0.0,
+            "encode_s": 0.0,
+            "decode_s": 0.0,
+        }
+        self._model, self._engine, self._options = model, engine, options
+        self._source, self._resume, self._max_seconds = source, resume, max_seconds
+        origin = round(float(options.start or 0) * SAMPLE_RATE)
+        language = options.language if model.tokenizer.multilingual else "en"
+        self._start = Progress(origin, 0, origin * 1000 // SAMPLE_RATE, language, bool(language))
+        self._channels: list[_Channel] = []
+        self._merge: ChannelMerge | None = None
+        self._from_pipe = False
+        self._files = ExitStack()
+
+    @property
+    def position(self) -> float:
+        """The second, on the recording's clock, before which all is done."""
+        reached = [channel.progress.position for channel in self._channels]
+        return min(reached, default=self._start.position) / SAMPLE_RATE
+
+    @property
+    def language(self) -> str | None:
+        found = (each.progress.language for each in self._channels)
+        return next(filter(None, found), self._start.language)
+
+    @property
+    def running(self) -> int:
+        """Windows that need the engine."""
+        return sum(not task.done for channel in self._channels for task in channel.pending)
+
+    @property
+    def all_started(self) -> bool:
+        return bool(self._channels) and all(each.all_started for each in self._channels)
+
+    @property
+    def most_running(self) -> int:
+        if self._options.one_window_at_a_time:
+            return 1
+        return self._options.batch_size or self._engine.windows
+
+    def summary(self) -> Summary:
+        return {
+            "language": self.language,
+            "duration": self.duration,
+            "model": self._model.name,
+            "backend": self._model.backend.name,
+            "precision": self._model.backend.precision,
+            "timings": dict(self.timings),
+        }
+
+    def start_window(self) -> bool:
+        """Read on to the next window and start its task, unless there is no room for one."""
+        if self.done:
+            return False
+        if not self._channels:
+            try:
+                self._open()
+            except Exception as error:
+                self._fail(error)
+                return True
+        channel = min(self._channels, key=lambda each: (each.all_started, _reached(each)))
+        if channel.all_started or not self._has_room(channel):
+            return False
+        try:
+            channel.pending.append(next(channel.tasks))
+        except StopIteration:
+            channel.all_started = True
+        except Exception as error:  # it is raised in its turn, after the windows before it
+            channel.pending.append(Future())
+            channel.pending[-1].fail(error)
+            channel.all_started = True
+        return True
+
+    def poll(self) -> None:
+        """Let each task go on, and gather the results whose turn has come."""
+        try:
+            for index, channel in enumerate(self._channels):
+                for task in channel.pending:
+                    task.poll()
+                while channel.pending and channel.pending[0].done:
+                    result = channel.pending.popleft().result()
+                    channel.progress, segments = channel.progress.after(result)
+                    self._publish(index, segments)
+                if self._merge and channel.all_started and not channel.pending:
+                    self._merge.end(index)
+        except Exception as error:
+            self._fail(error)
+        if not self.done and self.all_started and not any(c.pending for c in self._channels):
+            self._finish()
+
+    def close(self) -> None:
+        """Stop here, and let go of the source."""
+        self.done = True
+        for channel in self._channels:
+            while channel.pending:
+                channel.pending.pop().cancel()
+            channel.tasks.close()
+        self._files.close()
+
+    def _open(self) -> None:
+        options, origin = self._options, self._start.position
+        audio = self._files.enter_context(open_audio(self._source, options, self._max_seconds))
+        self._from_pipe = not audio.rereadable
+        known = [float(each) for each in (audio.duration, options.end) if each is not None]
+        self.duration = min(known) if audio.duration is not None else None
+        loudest = None
+        if not options.vad and audio.rereadable:
+            previews = [SampleBuffer(stream, origin) for stream in audio.streams()]
+            loudest = loudest_values(previews, self._model.network.encoder.mel_bins)
+        streams = audio.streams()
+        starts = [self._start] * len(streams)
+        if options.channel == "each":
+            saved = self._resume
+            self._merge = (
+                ChannelMerge.restore(saved, len(streams)) if saved else ChannelMerge(starts)
+            )
+            starts = list(self._merge.progress)
+        elif self._resume is not None:
+            starts = [Progress.restore(self._resume)]
+        for index, (stream, progress) in enumerate(zip(streams, starts, strict=True)):
+            context = Context(self._model, self._engine, options, index)
+            buffer = SampleBuffer(stream, origin)
+            if options.vad:
+                tasks = transcribe_speech(context, buffer, progress)
+            else:
+                floored = replace(progress, loudest=loudest[index]) if loudest else progress
+                tasks = transcribe_in_order(context, buffer, floored)
+            self._channels.append(_Channel(buffer, tasks, progress))
+
+    def _has_room(self, channel: _Channel) -> bool:
+        if self._options.one_window_at_a_time:
+            return not any(each.pending for each in self._channels)
+        # Reading a pipe may wait for long, so in a silence the windows in hand are finished first.
+        if self._from_pipe and channel.pending and channel.pending[-1].done:
+            return False
+        size = self.most_running
+        return self.running < size and len(channel.pending) < _LOOKAHEAD * size
+
+    def _publish(self, index: int, segments: list[Segment]) -> None:
+        progress = self._channels[index].progress
+        resume = asdict(progress)
+        if self._merge:
+            self._merge.add(index, segments, progress)
+            segments, resume = self._merge.take(), self._merge.saved()
+        self.updates.append(Update(segments, resume, self._share()))
+
+    def _share(self) -> float | None:
+        start = self._start.position / SAMPLE_RATE
+        if self.duration is None or self.duration <= start:
+            return None
+        return min(max((self.position - start) / (self.duration - start), 0.0), 1.0)
+
+    def _finish(self) -> None:
+        if self._merge and (segments := self._merge.take()):
+            self.updates.append(Update(segments, self._merge.saved(), 1.0))
+        end = max(channel.buffer.length for channel in self._channels)
+        self.duration = end / SAMPLE_RATE
+        for channel in self._channels:
+            channel.progress = replace(channel.progress, position=end)
+        self.close()
+
+    def _fail(self, error: Exception) -> None:
+        self.error = error
+        self.close()
+
+
+def _reached(channel: _Channel) -> int:
+    """How far its tasks have been started."""
+    return channel.progress.position + len(channel.pending) * WINDOW_SAMPLES

@@ -1,0 +1,49 @@
+"""Voice activity detection (VAD): which chunks of a recording are speech, however quiet."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from runner.audio import SAMPLE_RATE
+from runner.speech.buffer import Floats, SampleBuffer
+from runner.speech.silero import CHUNK, Silero
+
+SPEECH_STARTS = 0.5  # at this probability
+SPEECH_ENDS = 0.25  # below this one
+
+# Silero misses speech 40 dB down, so it is given the recording through an automatic gain.
+_TARGET_PEAK = 0.25
+MAX_GAIN = 300.0  # 50 dB
+_GAIN_MEMORY = 31  # chunks for which a peak holds the gain down: 1 s
+_GAP_EDGE = 2 * SAMPLE_RATE  # samples of silence kept at each end of a gap in the recording
+
+
+class Chunk(NamedTuple):
+    start: int  # sample
+    samples: Floats  # CHUNK of them, or fewer at the end
+    probability: float
+    speech: bool
+
+
+def detect_speech(buffer: SampleBuffer, stride: int) -> Iterator[Chunk]:
+    """The chunks in order, but for the middle of a gap. `stride` of them are judged at a time."""
+    detector, speech = Silero(), False
+    peaks = np.zeros(_GAIN_MEMORY, np.float32)
+    first = buffer.origin
+    while True:
+        if first >= (gap := buffer.gap_at(first)).start + _GAP_EDGE:
+            first += max(gap.stop - _GAP_EDGE - first, 0) // CHUNK * CHUNK
+        samples = buffer.read(first, first + stride * CHUNK)
+        if not len(samples):
+            return
+        chunks = np.pad(samples, (0, -len(samples) % CHUNK)).reshape(-1, CHUNK)
+        peaks = np.concatenate([peaks[-_GAIN_MEMORY:], np.abs(chunks).max(axis=1)])
+        held = sliding_window_view(peaks, _GAIN_MEMORY + 1).max(axis=1, keepdims=True)
+        gains = _TARGET_PEAK / np.maximum(held, _TARGET_PEAK / MAX_GAIN)
+        for at, probability in zip(count(0, CHUNK), detector(chunks * gains).tolist()):
+            speech = probability >= (SPEECH_ENDS if speech else SPEECH_STARTS)
+            yield Chunk(first + at, samples[at : at + CHUNK], probability, speech)
+        first += stride * CHUNK

@@ -1,0 +1,118 @@
+"""Faults are planted in the fastest backend, since Whisper's encoder is slow on `cpu`."""
+
+import numpy as np
+import pytest
+import soundfile
+
+import runner
+from runner.backends import open_backend
+from runner.diagnostics.compare.whisper import WhisperWorkload
+from runner.speech import mel as window
+from runner.weights.whisper import open_whisper
+from support import ROOT
+from support.faults import altering, compared, in_this_process, plant, with_nan
+
+HELLO = str(ROOT / "samples" / "hello.wav")
+FAST = type(open_backend())
+
+
+@pytest.fixture(scope="module")
+def hello(whisper_tiny):
+    return WhisperWorkload(whisper_tiny, [HELLO])
+
+
+@pytest.fixture(scope="module")
+def reference(hello):
+    with pytest.MonkeyPatch.context() as patch:
+        in_this_process(patch)
+        return compared(hello, "auto:float32").reference
+
+
+@pytest.fixture
+def planted(hello, reference, monkeypatch):
+    def run(**methods):
+        plant(monkeypatch, FAST, **methods)
+        [verdict] = compared(hello, "faulty:float32", against=reference).verdicts
+        return verdict
+
+    return run
+
+
+def altering_weight(hello, name, change):
+    target = open_whisper(hello.model).tensors[f"{name}.weight"]
+    return altering(target, change, FAST)
+
+
+def test_the_reference_is_a_real_transcription(hello, reference):
+    language, text = reference.record.sequences
+    whisper = runner.load_whisper(hello.model, precision="float32")
+    tokenizer = whisper._model.tokenizer
+    assert language.tokens == [tokenizer.languages["en"]]
+    spoken = tokenizer.decode([token for token in text.tokens if token < tokenizer.eot])
+    assert spoken == "".join(segment.text for segment in whisper.transcribe(HELLO))
+    assert text.tokens[-1] == tokenizer.eot
+
+
+def test_quantised_runs_pass_against_float32(hello, reference):
+    eight, four = compared(hello, "auto:int8,auto:int4", against=reference).verdicts
+    assert eight.passed and four.passed
+    assert 0 < eight.kl_mean < four.kl_mean < 0.5
+
+
+@pytest.mark.parametrize("module", ["encoder.blocks.2.attn.out", "decoder.blocks.1.cross_attn.key"])
+def test_a_transposed_weight_is_placed(module, hello, planted):
+    verdict = planted(pack=altering_weight(hello, module, np.transpose))
+    assert (verdict.status, verdict.culprit) == ("different", ("prefill", module, "linear"))
+
+
+def test_an_ignored_convolution_stride_is_placed(planted):
+    def conv1d(self, x, projection, stride, residual=None):
+        x = x[:, : x.shape[1] // stride]
+        return FAST.conv1d(self, x, projection, 1, residual)
+
+    verdict = planted(conv1d=conv1d, compile=lambda _, graph: graph)
+    assert verdict.culprit == ("prefill", "encoder.conv2", "conv1d")
+
+
+def test_a_nan_is_placed(hello, planted):
+    verdict = planted(pack=altering_weight(hello, "decoder.blocks.2.mlp2", with_nan))
+    assert (verdict.status, verdict.culprit.module) == ("failed", "decoder.blocks.2.mlp2")
+
+
+def test_an_error_only_in_one_token_decoding_is_placed(planted):
+    def cached_attention(self, queries, keys, *others):
+        return FAST.cached_attention(self, keys if keys.shape[1] == 1 else queries, keys, *others)
+
+    verdict = planted(cached_attention=cached_attention)
+    assert verdict.culprit == ("decode", "decoder.blocks.0.attn", "cached_attention")
+
+
+def test_a_change_to_the_spectrogram_is_placed_before_the_network(planted, monkeypatch):
+    real = window.encoder_input
+    monkeypatch.setattr(window, "encoder_input", lambda *given: real(*given) * np.float32(1.01))
+    assert planted().culprit.module == "mel"
+
+
+@pytest.mark.parametrize(
+    "options", [{"vad": False, "language": "en"}, {"beam_size": 2, "word_timestamps": True}]
+)
+def test_a_long_recording_is_followed_window_by_window(options, whisper_tiny, tmp_path):
+    samples, rate = soundfile.read(HELLO)
+    soundfile.write(tmp_path / "long.wav", np.tile(np.pad(samples, (0, rate)), 6), rate)
+    workload = WhisperWorkload(whisper_tiny, [str(tmp_path / "long.wav")], options)
+    result = compared(workload, "auto:float32,auto:int8")
+    windows = [passage for passage in result.reference.record.sequences if len(passage.tokens) > 1]
+    assert len(windows) >= 2 and result.passed
+    assert result.verdicts[0].kl_mean < 0.02  # so it heard the same windows after the same text
+
+
+def test_silence_passes_with_a_note_that_nothing_ran(whisper_tiny, tmp_path):
+    soundfile.write(tmp_path / "zeros.wav", np.zeros(16000), 16000)
+    result = compared(WhisperWorkload(whisper_tiny, [str(tmp_path / "zeros.wav")]), "auto,auto")
+    assert result.passed and "never ran" in result.notes[0]
+
+
+@pytest.mark.slow
+def test_every_backend_and_precision_passes_against_cpu(hello, backend_name):
+    listed = [f"{backend_name}:{precision}" for precision in open_backend(backend_name).precisions]
+    assert compared(hello, ",".join(["cpu:float32", *listed])).passed
