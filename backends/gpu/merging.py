@@ -75,7 +75,7 @@ class Gpu(Custom):
         def trace(graph: Graph, _examples: Sequence[mx.array]) -> Graph:
             # A new function each time: MLX files its traces under the function, for good.
             compiled = mx.compile(lambda *arrays: self.merged(graph, *arrays))
-            return lambda *arrays: (compiled if all(self._verdicts.values()) else graph)(*arrays)
+            return lambda *arrays: (compiled if all(self.verdicts.values()) else graph)(*arrays)
 
         return trace_per_signature(function, trace, COMPILED_SHAPES)
 
