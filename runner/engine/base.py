@@ -165,6 +165,13 @@ class Engine(ABC, Generic[R, S]):
         """Prompts with equal keys may be prefilled as one batch."""
         return request
 
+    def _chunk_end(self, request: R, stop: int) -> int:
+        """Where the next chunk of a prompt ends, if it may go as far as `stop`."""
+        return stop
+
+    def _chunk_done(self, request: R, position: int, state: Rows[S]) -> None:
+        """The network is in `state` after that many tokens of the prompt."""
+
     def _reached(self, request: R, state: Rows[S]) -> None:
         """The request has finished its prefill, or taken a token, with the network in `state`."""
 
@@ -189,8 +196,8 @@ class Engine(ABC, Generic[R, S]):
         latest = self._latest = self._decode(staying, joining) if staying or joining else None
         if previous and ahead:
             self._deliver(previous)
-        if latest and (not self.backend.runs_ahead or len(latest.rows) < len(latest.logits)):
-            self._deliver(latest)  # a beam search needs the host before it can go on
+        if latest and (not self.backend.runs_ahead or any(map(_needs_host, latest.rows))):
+            self._deliver(latest)
 
     def _prefill(self, decoding: int) -> list[_Prefill[R, S]]:
         """Those that are ready to decode. Prompts take turns, so a long one holds up no other."""
@@ -230,7 +237,7 @@ class Engine(ABC, Generic[R, S]):
         self._waiting.extendleft(each for each in reversed(first) if each not in admitted)
         for request, state in admitted.items():
             request.times.append(time.perf_counter())
-            self._prefilling.append(_Prefill(request, (state, [0])))
+            self._prefilling.append(_Prefill(request, (state, [0]), request.cached_tokens))
 
     def _next_group(self) -> list[_Prefill[R, S]]:
         def key(prefill: _Prefill[R, S]) -> object:
@@ -249,6 +256,7 @@ class Engine(ABC, Generic[R, S]):
         stop = start + min(group[0].left, self.backend.prefill_chunk_size)
         if len(_within(requests[0].logit_positions, start, stop)) > MAX_REPORTED:
             stop = start + MAX_REPORTED
+        stop = self._chunk_end(requests[0], stop)
         if start == stop:
             return 0
         ids = np.array([request.prompt[start:stop] for request in requests], np.int32)
@@ -264,6 +272,7 @@ class Engine(ABC, Generic[R, S]):
         mx.eval(features, self._arrays(state))
         for row, prefill in enumerate(group):
             prefill.state, prefill.position = (state, [row]), stop
+            self._chunk_done(prefill.request, stop, prefill.state)
         return ids.size
 
     def _decode(self, staying: list[R], joining: list[_Prefill[R, S]]) -> _Step[R, S]:
@@ -348,6 +357,11 @@ class Engine(ABC, Generic[R, S]):
                 request.accept(ids[row], logprobs[row])
                 if len(request.tokens) > count:
                     self._reached(request, (step.state, rows))
+
+
+def _needs_host(request: Request) -> bool:
+    """A beam search, or a grammar, must see each token before the next can be chosen."""
+    return request.rows > 1 or request.sampling.mask is not None
 
 
 def _within(positions: Sequence[int], start: int, stop: int) -> Sequence[int]:

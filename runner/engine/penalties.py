@@ -1,6 +1,6 @@
-"""Logit processors that discourage a text from repeating itself."""
+"""Logit processors that discourage a text from repeating itself, or from using some tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,3 +94,28 @@ class FrequencyPenalty(LogitProcessor[Frequency, _Counts]):
         chosen = self._tokens == ids.astype(self._xp.int32)[:, None]
         counts = state.counts * state.decay + chosen * self._mask
         return state._replace(seen=state.seen | chosen, counts=counts)
+
+
+class _Bias(NamedTuple):
+    values: Any  # (rows, vocabulary)
+
+
+class LogitBias(LogitProcessor[Mapping[int, float], _Bias]):
+    """Adds a number to the logits of some token ids, as OpenAI's `logit_bias` does."""
+
+    order = 2
+
+    def __init__(self, xp: Any, vocabulary: int) -> None:
+        self._xp, self._vocabulary = xp, vocabulary
+
+    def start(self, settings: Mapping[int, float] | None) -> _Bias:
+        values = np.zeros((1, self._vocabulary), np.float32)
+        for token, bias in (settings or {}).items():
+            values[0, token] = bias
+        return _Bias(self._xp.array(values))
+
+    def apply(self, logits: Any, state: _Bias) -> Any:
+        return logits + state.values
+
+    def advance(self, state: _Bias, ids: Any) -> _Bias:
+        return state

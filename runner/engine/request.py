@@ -22,6 +22,7 @@ class Request:
         # The last token is the first input to the decoding batch, so a row that joins it needs no
         # other treatment than a row that stays.
         self.prefill_length = len(prompt) - 1
+        self.cached_tokens = 0  # of the prompt, that its starting state has already taken in
         self.logit_positions: Sequence[int] = ()
         self.on_logits: Callable[[Any], None] = lambda _: None
 

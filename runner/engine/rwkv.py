@@ -34,6 +34,10 @@ class RwkvRequest(Request):
     ) -> None:
         super().__init__(prompt, max_tokens, sampling)
         self.start = start
+        # For a prefix cache: a name for `start`, and the lengths of the prompt's beginnings that
+        # later prompts are likely to share. With no name, the cache is not used.
+        self.origin: bytes | None = None
+        self.checkpoints: Sequence[int] = ()
         # Set it for `snapshot`. The latest state is then kept, and with it that of its whole batch.
         self.keeps_state = False
         self.kept: tuple[Rows[State], int] | None = None

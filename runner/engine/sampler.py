@@ -5,7 +5,7 @@ array, so a GPU can go on to the next step.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -51,6 +51,8 @@ class Sampling:
     processors: Mapping[LogitProcessor[Any, Any], Any] = field(default_factory=dict)  # to settings
     forced: Iterator[int] | None = None  # teacher forcing: these tokens, whatever the logits
     logprobs: bool = False  # whether to give each chosen token's log-probability
+    # Which tokens may come next, as (vocabulary,) NumPy booleans. Applied after the processors.
+    mask: Callable[[], Any] | None = None
 
     @property
     def greedy(self) -> bool:
@@ -81,6 +83,10 @@ class Sampler:
             checksums = logits.sum(axis=-1)
             for processor, state in self._states.items():
                 logits = processor.apply(logits, state)
+            if any(row.mask for row in rows):
+                every = np.ones(logits.shape[-1], bool)
+                allowed = np.stack([row.mask() if row.mask else every for row in rows])
+                logits = xp.where(xp.array(allowed), logits, -xp.inf)
             ids = self._choose(logits)
             if any(row.forced for row in rows):
                 forced = xp.array([next(row.forced) if row.forced else -1 for row in rows])
