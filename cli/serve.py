@@ -10,7 +10,7 @@ from runner.cli.options import Command
 from runner.errors import BackendError, UsageError
 from runner.server.limits import Limits
 
-_EXTRA = ("starlette", "uvicorn", "python_multipart")
+_EXTRA = ("pydantic", "starlette", "uvicorn", "python_multipart")
 
 
 def _limit(name: str, text: str, most: int | None = None) -> Callable[[Command], Command]:

@@ -1,12 +1,12 @@
 """/v1/audio/transcriptions and /v1/audio/translations."""
 
-import json
 import math
 from collections.abc import AsyncIterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
+from pydantic import ConfigDict, Field, create_model, model_validator
 from starlette.concurrency import run_in_threadpool
-from starlette.datastructures import UploadFile
+from starlette.datastructures import FormData, UploadFile
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -14,7 +14,7 @@ from runner import Segment
 from runner.audio import AudioOptions, open_audio
 from runner.options import declared
 from runner.server.limits import Limits
-from runner.server.protocol import ApiError, Fields, event_stream, json_response
+from runner.server.protocol import ApiError, Body, event_stream, json_response
 from runner.server.service import Service, cleanup
 from runner.server.worker import AudioJob, too_long
 from runner.speech.model import WhisperModel
@@ -23,74 +23,76 @@ from runner.speech.transcriber import Transcriber
 from runner.transcripts import FORMATS, render
 from runner.transcripts.formats import segment_fields
 
-_FORMATS = ("json", "text", "srt", "vtt", "verbose_json")
-_GRANULARITIES = "timestamp_granularities[]"
 # Every option is a field, but for those that OpenAI spells otherwise, or that are the server's.
 _NOT_FIELDS = ("task", "initial_prompt", "word_timestamps", "live", "batch_size", "raw_rate")
-_OWN = {each.name: each.kind for each in declared(SpeechOptions) if each.name not in _NOT_FIELDS}
-# A form's values are all text. These fields hold JSON values.
-_TYPED = {"stream", "temperature", *(name for name, kind in _OWN.items() if kind is not str)}
-# Temperature 0 is OpenAI's name for the fallback, which starts there.
-_NEUTRAL: dict[str, tuple[object, ...]] = {"temperature": (0, 0.0), "chunking_strategy": ("auto",)}
+_OWN = [each for each in declared(SpeechOptions) if each.name not in _NOT_FIELDS]
+
+
+class _OpenAiFields(Body):
+    """A form's values are all text, which these types parse."""
+
+    model_config = ConfigDict(strict=False, arbitrary_types_allowed=True)
+
+    file: UploadFile
+    model: str | None = None
+    prompt: str | None = None
+    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
+    timestamp_granularities: list[Literal["word", "segment"]] = Field(default_factory=list)
+    stream: bool = False
+    temperature: float = Field(0, ge=0, le=1)  # the fallback starts at 0 whatever this says
+    chunking_strategy: Literal["auto"] = "auto"
+
+    @model_validator(mode="after")
+    def _check_style(self) -> "_OpenAiFields":
+        if self.stream and self.response_format not in ("json", "text"):
+            raise ApiError(
+                400, f"a stream carries text alone, not {self.response_format}", "stream"
+            )
+        if self.timestamp_granularities and self.response_format != "verbose_json":
+            message = "timestamp_granularities needs verbose_json"
+            raise ApiError(400, message, "timestamp_granularities")
+        return self
+
+
+_option_fields: dict[str, Any] = {each.name: (each.kind | None, None) for each in _OWN}
+AudioBody = create_model("AudioBody", __base__=_OpenAiFields, **_option_fields)
 
 
 async def respond(service: Service, task: str, request: Request) -> Response:
     limited = service.admit(request, "whisper", service.limits.max_upload_mb)
-    form = await cleanup(request).enter_async_context(limited.form(max_files=1, max_fields=32))
-    fields = Fields({name: _value(name, value) for name, value in form.items()})
-    model: WhisperModel = service.find("whisper", fields.take("model", str))
-    if not isinstance(upload := fields.take("file"), UploadFile):
-        raise ApiError(400, "send the audio as the file field of a multipart form", "file")
-    style, streamed = fields.take("response_format", str, "json"), fields.take("stream", bool)
-    fields.take(_GRANULARITIES)
-    granularities = form.getlist(_GRANULARITIES)
-    _check_style(style, streamed, granularities)
-    own = {
-        name: fields.take(name, object if kind is float else kind) for name, kind in _OWN.items()
-    }
-    given: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
+    form = await cleanup(request).enter_async_context(limited.form(max_files=1, max_fields=64))
+    body = AudioBody.parse(_values(form))
+    model: WhisperModel = service.find("whisper", body.model)
+    upload, style, streamed = body.file, body.response_format, body.stream
+    given = body.model_dump(include={each.name for each in _OWN}, exclude_none=True)
     given.setdefault("seed", service.seed)
-    prompt, words = fields.take("prompt", str), "word" in granularities
-    options = SpeechOptions(task=task, initial_prompt=prompt, word_timestamps=words, **given)
-    fields.finish(_NEUTRAL)
+    words = "word" in body.timestamp_granularities
+    options = SpeechOptions(task=task, initial_prompt=body.prompt, word_timestamps=words, **given)
     await run_in_threadpool(model.check, options)
     await run_in_threadpool(_check_audio, upload.file, options, service.limits)
 
-    job = AudioJob(upload.file, options, bool(streamed))
+    job = AudioJob(upload.file, options, streamed)
     pieces = service.start(request, job)
     if streamed:
         return await event_stream(_events(pieces))
     segments = [segment async for segment in pieces]
     assert job.transcriber is not None
     if style in ("json", "verbose_json"):
-        body = {"text": _text(segments)}
+        answer = {"text": _text(segments)}
         if style == "verbose_json":
-            body |= {"task": task} | _details(job.transcriber, segments, words)
+            answer |= {"task": task} | _details(job.transcriber, segments, words)
         seconds = math.ceil((job.transcriber.duration or 0) - float(options.start or 0))
-        return json_response(body | {"usage": {"type": "duration", "seconds": seconds}})
+        return json_response(answer | {"usage": {"type": "duration", "seconds": seconds}})
     writer = FORMATS[style]()
     return Response("".join(render(writer, segments, {})), media_type=writer.media_type)
 
 
-def _value(name: str, value: str | UploadFile) -> Any:
-    if isinstance(value, str) and name in _TYPED:
-        try:
-            return json.loads(value[:40].lower())
-        except ValueError:
-            pass
-    return value or None  # an HTML form sends its empty fields
-
-
-def _check_style(style: str, streamed: bool | None, granularities: list[Any]) -> None:
-    if style not in _FORMATS:
-        message = f"response_format must be one of {', '.join(_FORMATS)}"
-        raise ApiError(400, message, "response_format")
-    if streamed and style not in ("json", "text"):
-        raise ApiError(400, f"a stream carries text alone, not {style}", "stream")
-    known = all(each in ("word", "segment") for each in granularities)
-    if not known or (granularities and style != "verbose_json"):
-        message = "timestamp_granularities takes word and segment, and needs verbose_json"
-        raise ApiError(400, message, "timestamp_granularities")
+def _values(form: FormData) -> dict[str, Any]:
+    """A name that ends in [] is a list's. An HTML form sends empty fields: they say nothing."""
+    return {
+        name.removesuffix("[]"): form.getlist(name) if name.endswith("[]") else form[name] or None
+        for name in form
+    }
 
 
 def _check_audio(file: BinaryIO, options: AudioOptions, limits: Limits) -> None:

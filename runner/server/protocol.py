@@ -1,13 +1,19 @@
 """What all routes share of OpenAI's protocol: errors, fields and event streams."""
 
 import json
+import re
+import reprlib
 from collections.abc import AsyncIterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.responses import Response, StreamingResponse
 
 from runner.errors import InputError, RunnerError, UsageError
 
+Parsed = TypeVar("Parsed", bound="Body")
+
+_TYPE_NAME = re.compile(r"str|int|bool|\w[\w-]*\[.*")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -59,6 +65,44 @@ async def event_stream(events: AsyncIterator[object]) -> Response:
 
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return StreamingResponse(lines(), headers=headers, media_type="text/event-stream")
+
+
+class Body(BaseModel):
+    """A request, or a part of one. A field that it lacks would be ignored, so is refused."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {name: value for name, value in values.items() if value is not None}
+
+    @classmethod
+    def parse(cls: type[Parsed], values: Any) -> Parsed:
+        """The first fault is raised as OpenAI's error, with the field's name as its `param`."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            # A union fails once for each of its types; the one that got furthest was meant.
+            faults = error.errors(include_url=False)
+            field = faults[0]["loc"][:1]
+            fault = max((f for f in faults if f["loc"][:1] == field), key=lambda f: len(f["loc"]))
+        if not field:
+            raise ApiError(400, "the request's body must be a JSON object")
+        # A union's members are in the path too, under their types' names.
+        names = (str(part)[:40] for part in fault["loc"])
+        path = ".".join(name for name in names if not _TYPE_NAME.fullmatch(name))
+        param, value = str(field[0])[:40], reprlib.repr(fault["input"])
+        if fault["type"] == "missing":
+            raise ApiError(400, f"{path} is missing", param)
+        if fault["type"] == "extra_forbidden":
+            message = f"{path} = {value} is not supported; leave it out"
+        else:
+            message = f"{path}: {fault['msg']}, not {value}"
+        unsupported = fault["type"] in ("extra_forbidden", "literal_error")
+        raise ApiError(400, message, param, "unsupported_parameter" if unsupported else None)
 
 
 class Fields:

@@ -109,7 +109,7 @@ def test_silence_gives_an_empty_transcript(server):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"temperature": 0.5}, "temperature"),
+        ({"temperature": 1.5}, "temperature"),
         ({"response_format": "diarized_json"}, "response_format"),
         ({"timestamp_granularities": ["word"]}, "needs verbose_json"),
         ({"stream": True, "response_format": "srt"}, "not srt"),
