@@ -6,7 +6,8 @@ damaged, so they move the count only when they have left it and stay away.
 
 from collections import deque
 from collections.abc import Iterator
-from typing import Generic, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from runner.audio.notes import Fault, Notes
 from runner.audio.options import MAX_SECONDS
@@ -20,7 +21,8 @@ _LOOKAHEAD_SECONDS, _LOOKAHEAD_FRAMES = 1.0, 64  # in which the timestamps may c
 Frame = TypeVar("Frame")
 
 
-class Piece(NamedTuple):
+@dataclass(slots=True)
+class Piece:
     """What the clock needs to know of a frame."""
 
     stamp: float | None  # seconds on the container's clock; None if it has none

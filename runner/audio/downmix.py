@@ -75,9 +75,7 @@ class Downmix:
         if not steps.size:
             return np.empty(0, np.float32)
         weights = self._weigh(steps)
-        mixed: Samples = weights[:, :1] * steps[0]
-        for channel in range(1, len(steps)):
-            mixed += weights[:, channel, None] * steps[channel]
+        mixed: Samples = np.einsum("si,ist->st", weights, steps)
         before = np.vstack([weights[0] if self._weights is None else self._weights, weights[:-1]])
         self._weights = weights[-1]
         for step in np.flatnonzero((before != weights).any(axis=1)):  # fade, not to click
@@ -94,10 +92,12 @@ class Downmix:
         recent = np.empty_like(products)
         for step, product in enumerate(products):
             recent[step] = self._recent = _MEMORY * self._recent + product
-            self._total += product
+        self._total += products.sum(axis=0)
 
-        variances = steps[..., :: self._stride].var(axis=2).T
-        energy = np.cumsum([self._energy, *variances], axis=0)[1:]
+        centred = steps[..., :: self._stride].copy()
+        centred -= centred.mean(axis=2, keepdims=True)
+        variances = np.einsum("ist,ist->si", centred, centred)
+        energy = np.vstack([self._energy, variances]).cumsum(axis=0)[1:]
         self._energy = energy[-1]
         used = energy >= _SILENT * energy.max(axis=1, keepdims=True)
         gains = np.ones_like(energy)
@@ -116,6 +116,8 @@ class Downmix:
         signs, step = np.tile(self._signs, (len(covariances), 1)), 0
         while True:  # ends, as each turn makes the sum louder
             signed = covariances[step:] * self._signs * self._signs[:, None]
+            if signed.min() >= 0:
+                return signs
             own = np.einsum("sii->si", signed)
             shared = signed.sum(axis=2) - own
             others = np.maximum((shared + own).sum(axis=1, keepdims=True) - own - 2 * shared, 0)

@@ -230,4 +230,6 @@ def _drained(queue: av.AudioFifo, start: int) -> Iterator[Chunk]:
             samples = np.frombuffer(planes[0], dtype, frame.samples * channels)
             samples = samples.reshape(-1, channels).T
         names = [channel.name for channel in frame.layout.channels] if channels > 2 else []
-        yield Chunk(start, frame.sample_rate, full_scale(samples), centre_of(channels, names))
+        if frame.format.name != "fltp":  # which most codecs give, and which is ready
+            samples = full_scale(samples)
+        yield Chunk(start, frame.sample_rate, samples, centre_of(channels, names))
