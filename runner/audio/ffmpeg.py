@@ -40,13 +40,13 @@ _TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl":
 
 
 class FfmpegDecoder:
-    def __init__(
-        self, stream: Stream, track: int | None = None, stale: bool = False, from_zero: bool = False
-    ) -> None:
-        """`stale`: a WAV's size is too small. `from_zero`: timestamps count from time 0."""
-        self._stream, self._from_zero = stream, from_zero
+    def __init__(self, stream: Stream, track: int | None = None, stale: bool = False) -> None:
+        """`stale` says that a WAV's samples go on past the size in its header."""
+        self._stream = stream
         self._options = {"ignore_length": "1"} if stale else {}
-        self._tag_bytes, xing = headers.id3_size(stream), headers.xing(stream)
+        self._tag_bytes = headers.id3_size(stream) or headers.flac_header_size(stream)
+        xing = headers.xing(stream)
+        is_streamed_avi = stream.peek(12) == b"RIFF\xff\xff\xff\xffAVI "  # its length is made up
         asf = stream.peek(4096) if stream.peek(16) == headers.ASF_START else b""
         self._demuxer = demuxer = Demuxer(stream, track, self._options)
         container = demuxer.container
@@ -63,7 +63,7 @@ class FfmpegDecoder:
             self._stated = headers.asf_duration(asf)
         elif demuxer.format == "mp3" and xing and rate:
             self._stated = xing.frames * (1152 if rate >= 32_000 else 576) / rate
-        elif demuxer.format in _STATE_LENGTH and not self._is_guessed():
+        elif demuxer.format in _STATE_LENGTH and not (is_streamed_avi or self._is_guessed()):
             self._stated = self.duration
         if demuxer.format == "aac" and isinstance(stream, Span):
             # Only without the parser do packets say where they lie, which shows a loss.
@@ -106,11 +106,15 @@ class FfmpegDecoder:
         junk = (demuxer.first_byte or 0) - self._tag_bytes
         if demuxer.format in ("aac", "mp3") and junk > _MAX_JUNK_BYTES:
             notes.note(Fault.LOSS, 0)
-        if self._from_zero or first.stamp is None:
+        if first.stamp is None:
             return 0.0
-        origin = (
-            first.stamp if container.start_time is None else container.start_time / av.time_base
-        )
+        if demuxer.format == "flac":  # whose frames keep their numbers when a part is copied out
+            if not first.stamp or (junk <= 0 and not first.fault):
+                return first.stamp
+            notes.note(Fault.DAMAGE, 0, first.stamp)
+            return 0.0
+        start = container.start_time
+        origin = first.stamp if start is None else start / av.time_base
         if len(container.streams) > 1:
             return origin
         tags = sum(map(len, [*container.metadata.values(), *demuxer.track.metadata.values()]))
@@ -118,7 +122,7 @@ class FfmpegDecoder:
         if origin > MAX_JITTER and header > _MAX_HEADER_BYTES and demuxer.format != "mov":
             notes.note(Fault.LOSS, 0)  # a late start after bytes that nothing explains
         # Sound alone is not late: that is its codec's delay.
-        return first.stamp if first.stamp - origin <= MAX_JITTER else origin
+        return first.stamp if first.stamp - origin <= MAX_JITTER and not first.fault else origin
 
     def _frames_from(self, start: float, clock: Clock[av.AudioFrame]) -> Frames:
         """The frames that end after `start`, with `clock` set for the first of them."""

@@ -13,7 +13,7 @@ MAX_OGG_PAGE = 65_307  # bytes
 
 _MAX_OGG_TRAILER = 256  # bytes after the last packet: empty closing pages, an ID3v1 tag
 _ASF_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
-_MAX_ID3_TAGS, _MAX_ID3_BYTES = 8, 1 << 24
+_MAX_ID3_TAGS, _MAX_FLAC_BLOCKS, _MAX_TAG_BYTES = 8, 64, 1 << 24
 _XING = re.compile(
     rb"\xff[\xe0-\xff].{11,36}?(?:Xing|Info)\0\0\0[\3\7\x0b\x0f](....)(....)", re.DOTALL
 )
@@ -32,7 +32,7 @@ def id3_size(stream: Stream) -> int:
     """Bytes of ID3v2 tags at the start."""
     size = 0
     for _ in range(_MAX_ID3_TAGS):
-        if size >= _MAX_ID3_BYTES or not _ID3.match(head := stream.peek(size + 10)[size:]):
+        if size >= _MAX_TAG_BYTES or not _ID3.match(head := stream.peek(size + 10)[size:]):
             break
         size += 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:])))
     return size
@@ -40,7 +40,7 @@ def id3_size(stream: Stream) -> int:
 
 def xing(stream: Stream) -> Xing | None:
     tags = id3_size(stream)
-    found = _XING.match(stream.peek(tags + 64), tags) if tags < _MAX_ID3_BYTES else None
+    found = _XING.match(stream.peek(tags + 64), tags) if tags < _MAX_TAG_BYTES else None
     if not found:
         return None
     return Xing(int.from_bytes(found[1], "big"), tags + int.from_bytes(found[2], "big"))
@@ -55,8 +55,23 @@ def asf_duration(head: bytes) -> float | None:
     return None if flags & 1 else ticks / 1e7 - preroll_ms / 1e3  # the flag marks a broadcast
 
 
+def flac_header_size(stream: Stream) -> int:
+    """Bytes before a FLAC's first frame; 0 for anything else."""
+    if stream.peek(4) != b"fLaC":
+        return 0
+    size = 4
+    for _ in range(_MAX_FLAC_BLOCKS):
+        head = stream.peek(size + 4)[size:]
+        size += 4 + int.from_bytes(head[1:], "big")
+        if size >= _MAX_TAG_BYTES or not head or head[0] & 0x80:  # the flag marks the last block
+            break
+    return size
+
+
 def flac_is_whole(span: Span) -> bool:
-    """Whether a FLAC ends with the very frame that its header's length calls for."""
+    """Whether a FLAC starts with frame 0, and ends with the one that its length calls for."""
+    if not re.match(rb"\xff\xf8..\0", span.at(flac_header_size(span), 5), re.DOTALL):
+        return False
     info = span.at(8, 18)
     block_size, largest_frame = int.from_bytes(info[2:4], "big"), int.from_bytes(info[7:10], "big")
     length = int.from_bytes(info[13:18], "big") % 2**36

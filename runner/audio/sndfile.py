@@ -98,7 +98,7 @@ class SndfileDecoder:
         """What follows `done` frames. libsndfile stops at damage; FFmpeg steps over it."""
         from runner.audio.ffmpeg import FfmpegDecoder
 
-        with closing(FfmpegDecoder(self._span, from_zero=True)) as decoder:
+        with closing(FfmpegDecoder(self._span)) as decoder:
             end = done
             for chunk in decoder.chunks(done / self._sound.samplerate, notes):
                 stale = max(done - chunk.start, 0)

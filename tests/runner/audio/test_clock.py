@@ -3,6 +3,7 @@ import re
 import struct
 import warnings
 
+import av
 import numpy as np
 import pytest
 
@@ -55,6 +56,18 @@ def test_audio_after_a_damaged_stretch_keeps_its_place():
         samples = read(io.BytesIO(data))
     assert len(samples) == 320000
     np.testing.assert_allclose(samples[-80000:], chirp(20)[-80000:], atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [io.BytesIO, Trickle])
+def test_a_flac_counts_from_its_first_frame_unless_damage_lies_before_that(kind):
+    data = sound_file(murmur(4), 16000, "FLAC")
+    with av.open(io.BytesIO(data)) as container:
+        first, _, _, fourth, *_ = (packet.pos for packet in container.demux())
+    wanted = read(io.BytesIO(data))
+    np.testing.assert_array_equal(read(kind(data[:first] + data[fourth:])), wanted[3 * 4096 :])
+    samples, (warning,) = warned(read, kind(data[:first] + bytes(fourth - first) + data[fourth:]))
+    assert "damaged from 0:00.0 to 0:00.8" in warning
+    np.testing.assert_array_equal(samples[3 * 4096 :], wanted[3 * 4096 :])
 
 
 def test_joined_files_are_read_to_the_end():
