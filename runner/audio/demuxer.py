@@ -36,6 +36,8 @@ _MAX_ERRORS = 10_000
 _MAX_AMR_PAUSE_BYTES = 6  # a frame that says "nobody speaks", which FFmpeg does not decode
 # The first byte of a frame, in the formats whose decoders take junk without a word.
 _OPENERS = {"mp3": b"\xff", "amr": bytes(range(4, 128, 4))}
+_MAX_PIPED_TAG_BYTES = 256  # a pipe cannot look back at what was skipped; HLS puts in 73
+_MAX_INTERLEAVE = 2.0  # seconds by which the tracks of a broadcast lie apart
 _TAG = re.compile(rb"\0*(ID3|TAG|APETAGEX|LYRICSBEGIN)")
 _PADDING = re.compile(rb"\0{1,4096}\Z")
 
@@ -73,8 +75,8 @@ class Demuxer:
         self.fault: Fault | None = None  # what has been passed over since the last frame
         self.failures = 0  # in how many packets
         self._pause = 0.0  # their seconds
-        # A file whose packets should lie side by side, with nothing but tags between them.
-        self._contiguous = stream if options == UNPARSED and isinstance(stream, Span) else None
+        self._is_contiguous = options == UNPARSED  # only tags should lie between its packets
+        self.strays = 0  # other tracks' packets since this one's last, stamped long before it
         self._packets = self._demux()
         # FFmpeg times these by the page before, which is wrong after a loss or a seek.
         self.is_paged = self.format == "ogg" and self._codec.name not in ("opus", "vorbis")
@@ -153,6 +155,7 @@ class Demuxer:
     def _demux(self) -> Iterator[Any]:
         """The track's packets, and an empty one that drains the decoder."""
         index, errors = self.track.index, 0
+        own: Any = None  # the track's last packet
         while errors < _MAX_ERRORS:
             try:
                 for packet in self.container.demux():  # all, as a stated length is the longest's
@@ -165,10 +168,13 @@ class Demuxer:
                         self._skipped_to(position)
                     self.last_byte += packet.size
                     if packet.stream_index == index:
+                        own, self.strays = packet, 0
                         yield packet
                     elif packet.pts is not None and (base := packet.time_base):
                         end = (packet.pts + (packet.duration or 0)) * float(base)
                         self.others_end = max(self.others_end, end)
+                        if own is not None and own.pts is not None:
+                            self.strays += end < own.pts * self._tick - _MAX_INTERLEAVE
                 break
             except IndexError:  # PyAV's answer to a track that appears midway
                 errors += 1
@@ -201,9 +207,14 @@ class Demuxer:
     def _skipped_to(self, position: int) -> None:
         if self.first_byte is None:
             self.first_byte = position
-        elif self._contiguous and not _TAG.match(self._contiguous.at(self.last_byte, 16)):
+        elif self._is_contiguous and not self._is_tag(self.last_byte, position):
             self.fault = self._damage()
         self.last_byte = max(position, self.last_byte)
+
+    def _is_tag(self, start: int, end: int) -> bool:
+        if isinstance(self._stream, Span):
+            return _TAG.match(self._stream.at(start, 16)) is not None
+        return end - start <= _MAX_PIPED_TAG_BYTES
 
 
 def _choose(container: InputContainer, number: int | None) -> av.AudioStream:

@@ -48,6 +48,10 @@ class FfmpegDecoder:
         xing = headers.xing(stream)
         is_streamed_avi = stream.peek(12) == b"RIFF\xff\xff\xff\xffAVI "  # its length is made up
         asf = stream.peek(4096) if stream.peek(16) == headers.ASF_START else b""
+        # Only without the parser do ADTS packets say where they lie, which shows a loss. A file
+        # is first opened with it, for a guess at its duration.
+        if stream.size is None and headers.is_adts(stream):
+            self._options = UNPARSED
         self._demuxer = demuxer = Demuxer(stream, track, self._options)
         container = demuxer.container
         length = container.duration or 0
@@ -66,7 +70,6 @@ class FfmpegDecoder:
         elif demuxer.format in _STATE_LENGTH and not (is_streamed_avi or self._is_guessed()):
             self._stated = self.duration
         if demuxer.format == "aac" and isinstance(stream, Span):
-            # Only without the parser do packets say where they lie, which shows a loss.
             self._options = UNPARSED
             self._reopen()
 
@@ -178,6 +181,8 @@ class FfmpegDecoder:
             return Fault.UNREAD if demuxer.failures >= _MANY_FAILURES else Fault.CUT
         if demuxer.fault not in (None, Fault.JOIN) and (demuxer.stamped or not self._stated):
             return Fault.UNREAD if demuxer.failures >= _MANY_FAILURES else Fault.CUT
+        if demuxer.format == "mpegts" and demuxer.strays >= _MANY_FAILURES:
+            return Fault.UNREAD  # another file was joined on, with its sound under another number
         return Fault.UNREAD if isinstance(stream, Span) and self._left_unread(stream) else None
 
     def _left_unread(self, span: Span) -> bool:

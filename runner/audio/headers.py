@@ -38,6 +38,11 @@ def id3_size(stream: Stream) -> int:
     return size
 
 
+def is_adts(stream: Stream) -> bool:
+    tags = min(id3_size(stream), _MAX_TAG_BYTES)
+    return re.match(rb"\xff[\xf0\xf1\xf8\xf9]", stream.peek(tags + 2)[tags:]) is not None
+
+
 def xing(stream: Stream) -> Xing | None:
     tags = id3_size(stream)
     found = _XING.match(stream.peek(tags + 64), tags) if tags < _MAX_TAG_BYTES else None

@@ -30,6 +30,7 @@ FORMS = {
     "adts": ("aac", False),
 }
 NEAR = 1.2  # seconds from a place that a warning names, since a page or cluster goes as a whole
+HARD_SEEDS = [40, 49]  # on a pipe: holes in ADTS that decode, and a join of unlike MPEG-TS files
 
 
 def pitch(part, mark):
@@ -131,7 +132,7 @@ def places(said):
             yield seconds(start), np.inf if lasting else seconds(end or start), "may be" in warning
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RUNNER_TEST_SEEDS", 4))))
+@pytest.mark.parametrize("seed", [*range(int(os.environ.get("RUNNER_TEST_SEEDS", 2))), *HARD_SEEDS])
 @pytest.mark.parametrize("container", FORMS)
 def test_marks_keep_their_times_through_gaps_offsets_joins_and_damage(container, seed):
     random = np.random.default_rng([seed, list(FORMS).index(container)])
