@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from runner.text.scoring import Score
     from runner.text.state import RwkvState
     from runner.transcripts.segments import Segment, Word
+    from runner.transcripts.transcript import Transcript, load_transcript
     from runner.whisper import Transcription, Whisper, load_whisper
 
 __version__ = "0.2.0"
@@ -46,6 +47,7 @@ __all__ = [
     "Score",
     "Segment",
     "Token",
+    "Transcript",
     "Transcription",
     "UsageError",
     "Whisper",
@@ -53,6 +55,7 @@ __all__ = [
     "convert",
     "list_backends",
     "load_rwkv",
+    "load_transcript",
     "load_whisper",
 ]
 
@@ -64,6 +67,7 @@ _LAZY = {
     "runner.text.scoring": ("Score",),
     "runner.text.state": ("RwkvState",),
     "runner.transcripts.segments": ("Segment", "Word"),
+    "runner.transcripts.transcript": ("Transcript", "load_transcript"),
     "runner.rwkv": ("Generation", "Rwkv", "load_rwkv"),
     "runner.whisper": ("Transcription", "Whisper", "load_whisper"),
 }

@@ -11,6 +11,7 @@ from runner.speech.model import WhisperModel
 from runner.speech.options import SpeechOptions
 from runner.speech.scheduler import Scheduler
 from runner.transcripts.segments import Segment
+from runner.transcripts.transcript import Transcript
 
 if TYPE_CHECKING:
     from runner.audio import Source
@@ -110,6 +111,10 @@ class Transcription(Iterator[Segment]):
             self.close()
             raise
         return self._ready.popleft()
+
+    def read(self) -> Transcript:
+        """The segments that are still to come, as a transcript that can be saved."""
+        return Transcript(list(self), self._transcriber.summary())
 
     def close(self) -> None:
         """Let go of the source before its end."""

@@ -48,7 +48,7 @@ class Batch:
         self.waiting = deque(jobs)
         self.failures = 0
         self._observer = observer
-        self._outputs = [job.output for job in self.waiting if job.output]
+        self._outputs = [path for job in self.waiting for path in job.paths]
         self._open: set[Output] = set()
         self._loaded = False
         unrecorded = [path for path in self._outputs if settings.resume and _unrecorded(path)]
@@ -112,7 +112,7 @@ class Batch:
             self._fail(output.job, error)
 
     def _fail(self, job: Job, error: Exception) -> None:
-        lost_stdout = job.output is None and isinstance(error, OutputError)
+        lost_stdout = job.to_stdout and isinstance(error, OutputError)
         if lost_stdout or isinstance(error, UsageError | BrokenPipeError):
             raise error  # every other job would meet it too
         self.failures += 1
@@ -141,7 +141,7 @@ def run_here(batch: Batch) -> None:
             if running:
                 worker.load().step()
             for output, transcriber in list(running.items()):
-                if output.job.output is None and output is not next(iter(running)):
+                if output.job.to_stdout and output is not next(iter(running)):
                     continue  # standard output takes one transcript after another
                 with batch.guard(output):
                     for step in steps_so_far(transcriber):

@@ -17,7 +17,7 @@ import runner
 from runner.errors import InputError, OutputError
 from runner.files import atomic_write
 from runner.speech.options import SpeechOptions
-from runner.transcripts import LineLimits
+from runner.transcripts.rules import DEFAULT_LINE_COUNT
 from runner.transcripts.segments import Segment, Update, Word
 
 FORMAT, VERSION = "runner-journal", 1
@@ -45,10 +45,26 @@ def journal_path(output: str) -> Path:
 
 
 def forget(output: str) -> None:
-    """Remove an output's journal, and the folder with the last one."""
+    """Remove an output's journal unless another run holds it, and the folder with the last one."""
+    path = journal_path(output)
+    with suppress(OSError), path.open("r+b") as file:
+        if _lock(file):
+            _remove(path)
+
+
+def _remove(path: Path) -> None:
     with suppress(OSError):
-        journal_path(output).unlink()
-        journal_path(output).parent.rmdir()
+        path.unlink()
+        path.parent.rmdir()
+
+
+def _lock(file: BinaryIO) -> bool:
+    """False if another run has it. A file system that has no locks goes without."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno not in (errno.EAGAIN, errno.EACCES)
+    return True
 
 
 def _open(path: Path, tries: int = 10) -> BinaryIO:
@@ -76,14 +92,12 @@ class Journal:
         self._header = json.dumps(header | {"settings": settings, "input": stamp}).encode() + b"\n"
         self._sound = 0  # bytes that count; what follows is torn or stale
         self.last: Update | None = None
+        self.windows = 0  # that it holds
         self.done = False
         self._file = _open(self._path)
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # a file system that has no locks goes without
-            if error.errno in (errno.EAGAIN, errno.EACCES):
-                self._file.close()
-                raise OutputError(f"another run is writing {output}; wait or stop it") from None
+        if not _lock(self._file):
+            self._file.close()
+            raise OutputError(f"another run is writing {output}; wait or stop it")
 
     def recover(self) -> None:
         """Take up what an earlier run left, as far as it is sound."""
@@ -91,7 +105,7 @@ class Journal:
             if entry is None:
                 self.done = Path(self._output).is_file()
             else:
-                self.last, self._sound = entry, end
+                self.last, self._sound, self.windows = entry, end, self.windows + 1
 
     def add(self, update: Update) -> None:
         data = (b"" if self._sound else self._header) + _line(asdict(update))
@@ -100,7 +114,7 @@ class Journal:
         while written < len(data):  # a filling disk takes part of it, and then raises
             written += self._file.write(data[written:])
         self._sound += written
-        self.last = update
+        self.last, self.windows = update, self.windows + 1
 
     def segments(self) -> Iterator[Segment]:
         reached = 0
@@ -119,7 +133,7 @@ class Journal:
 
     def close(self) -> None:
         if not self.done and not os.fstat(self._file.fileno()).st_size:
-            forget(self._output)
+            _remove(self._path)
         self._file.close()
 
     def _entries(self) -> Iterator[tuple[Update | None, int]]:
@@ -148,18 +162,22 @@ class Journal:
         return False
 
 
-def _chosen(settings: dict[str, Any], declared_in: type = SpeechOptions) -> dict[str, Any]:
+def _chosen(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings that are not at their defaults, which is how an older journal has a new one.
 
-    A setting's default is that of its field in `declared_in`, or else none, off or empty.
+    A setting's default is that of its field in `SpeechOptions`, or else none, off or empty.
     """
-    defaults = {f.name: f.default for f in fields(declared_in) if f.default is not MISSING}
+    defaults = {f.name: f.default for f in fields(SpeechOptions) if f.default is not MISSING}
     defaults = json.loads(json.dumps(defaults))  # as a header has them
-    return {
-        name: _chosen(value, LineLimits) if name == "limits" else value
+    chosen = {
+        name: value
         for name, value in settings.items()
         if (value != defaults[name] if name in defaults else value)
     }
+    if "limits" in chosen:
+        given = {name: value for name, value in chosen["limits"].items() if value is not None}
+        chosen["limits"] = {"count": DEFAULT_LINE_COUNT} | given
+    return chosen
 
 
 def _line(entry: dict[str, Any]) -> bytes:

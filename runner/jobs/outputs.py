@@ -1,37 +1,41 @@
 """The half of a job that writes: the same whether the windows come from here or from Ray."""
 
 import os
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from runner.errors import InputError, OutputError
+from runner.errors import InputError, OutputError, RunnerWarning
 from runner.files import atomic_write
 from runner.jobs.journal import Journal, fingerprint, forget
-from runner.jobs.plan import Job, is_stream
-from runner.transcripts import FORMATS, LineLimits, Summary, render
-from runner.transcripts.segments import Update
+from runner.jobs.plan import Job, Target, is_stream
+from runner.transcripts import FORMATS, SubtitleRules, Summary, render
+from runner.transcripts.formats import is_subtitles
+from runner.transcripts.segments import Segment, Update
 
 
 @dataclass(frozen=True)
 class Settings:
     loading: dict[str, Any]  # for load_whisper
     decoding: dict[str, Any]  # the fields of SpeechOptions
-    format: str = "text"
-    limits: LineLimits | None = None
+    rules: SubtitleRules = field(default_factory=SubtitleRules)
     resume: bool = False
     labelled: bool = False  # several transcripts share standard output
 
-    def basis(self) -> dict[str, Any]:
+    def basis(self, format: str) -> dict[str, Any]:
         """All that a transcript depends on, but its input and runner's version."""
-        chosen = self.loading | self.decoding | {"format": self.format}
+        chosen = self.loading | self.decoding | {"format": format, "limits": None}
         for harmless in ("offline", "threads", "batch_size"):
             chosen.pop(harmless, None)
-        chosen["limits"] = asdict(self.limits) if self.limits else None
+        if self.rules and is_subtitles(format):
+            rules = asdict(self.rules) | {"max_line_count": self.rules.line_count}
+            del rules["broadcast"]
+            chosen["limits"] = {name.removeprefix("max_line_"): rules[name] for name in rules}
         with suppress(OSError):  # a local model may be trained further under the same name
-            model = Path(chosen["model"])
+            model = Path(self.loading["model"])
             files = sorted(model.iterdir()) if model.is_dir() else [model]
             chosen["model_files"] = [
                 (path.stat().st_size, path.stat().st_mtime_ns) for path in files
@@ -42,46 +46,33 @@ class Settings:
 class Output:
     """One job's transcript, open until `close`. If `finish` is not reached, no file is replaced.
 
-    From a file to a file, windows go to a journal and the transcript is made from that at the end.
-    Otherwise each window's text is written at once.
+    From a file to files, windows go to a journal and the transcripts are made from that at the
+    end. Otherwise each window's text is written at once. Every file has a journal of its own, to
+    lock it and to mark it as finished, but only one of them holds the windows.
     """
 
-    def __init__(self, job: Job, settings: Settings, emit: Callable[[str], None]) -> None:
+    def __init__(
+        self, job: Job, settings: Settings, emit: Callable[[str], None], journalled: bool = True
+    ) -> None:
         self.job = job
-        self._emit = emit
-        label = job.source if settings.labelled else None
-        self._writer = FORMATS[settings.format](settings.limits, label)
-        self._journal: Journal | None = None
-        self._file: BinaryIO | None = None
-        self._holds_old_text = False  # which stays until there is new
-        stamp = _stamp(job.source)
-        with self._explained(), ExitStack() as stack:
-            if job.output is None:
-                pass
-            elif os.path.isdir(job.output):  # noqa: PTH112 - Path would raise
-                raise OutputError(f"cannot write {job.output}: it is a folder")
-            elif is_stream(job.output):
-                self._file = stack.enter_context(Path(job.output).open("ab"))
-            elif (live := settings.decoding.get("live")) or stamp is None:
-                target = Path(job.output)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                forget(job.output)
-                # Ctrl-C is how a live transcript ends, so it cannot wait to be whole.
-                self._file = stack.enter_context(
-                    target.open("ab") if live else atomic_write(target)
-                )
-                self._holds_old_text = bool(live)
-            else:
-                journal = Journal(job.output, settings.basis(), stamp)
-                self._journal = stack.enter_context(closing(journal))
-                if settings.resume:
-                    journal.recover()
+        self._sinks: list[_Sink] = []
+        stamp = _stamp(job.source) if journalled else None
+        with ExitStack() as stack:
+            for target in job.targets:
+                sink = _Sink(target, settings, job.source, emit)
+                stack.callback(sink.close)
+                sink.open(stamp)
+                if not (sink.journal and sink.journal.done):
+                    self._sinks.append(sink)
             self._stack = stack.pop_all()
+        # The journal that has got furthest is the one to go on with, and the last to be finished.
+        self._sinks.sort(key=lambda sink: sink.journal.windows if sink.journal else -1)
+        self._journal = self._sinks[-1].journal if self._sinks else None
 
     @property
     def done(self) -> bool:
-        """Whether the transcript is already in place."""
-        return self._journal is not None and self._journal.done
+        """Whether every transcript is already in place."""
+        return not self._sinks
 
     @property
     def last(self) -> Update | None:
@@ -89,24 +80,81 @@ class Output:
         return self._journal.last if self._journal else None
 
     def add(self, update: Update) -> None:
-        with self._explained():
-            if self._journal:
+        if self._journal:
+            with _explained(self._sinks[-1].target):
                 self._journal.add(update)
-            elif update.segments:
-                self._write("".join(map(self._writer.add, update.segments)))
+        for sink in self._sinks:
+            if not sink.journal:
+                sink.add(update.segments)
 
     def finish(self, summary: Summary) -> None:
-        with self._explained(), self._stack:
-            if self._journal and self.job.output:
-                with atomic_write(self.job.output) as self._file:
-                    for text in render(self._writer, self._journal.segments(), summary):
-                        self._write(text)
-                self._journal.finish()
-            else:
-                self._write(self._writer.end(summary))
+        shortfalls: dict[str, list[str]] = {}
+        with self._stack:
+            for sink in self._sinks:
+                journalled = self._journal.segments() if self._journal and sink.journal else ()
+                sink.finish(journalled, summary)
+                for text in sink.writer.shortfalls():
+                    shortfalls.setdefault(text, []).append(sink.target.path or "the subtitles")
+        if shortfalls:
+            texts = (f"{' and '.join(paths)}: {text}" for text, paths in shortfalls.items())
+            warnings.warn("; ".join(texts), RunnerWarning, stacklevel=1)
 
     def close(self) -> None:
-        """Give up an unfinished transcript, keeping its journal."""
+        """Give up what is unfinished, keeping its journal."""
+        self._stack.close()
+
+
+class _Sink:
+    """One format, on its way to one file or to standard output."""
+
+    def __init__(
+        self, target: Target, settings: Settings, source: str, emit: Callable[[str], None]
+    ) -> None:
+        self.target = target
+        self.writer = FORMATS[target.format](settings.rules, source if settings.labelled else None)
+        self.journal: Journal | None = None
+        self._settings, self._emit = settings, emit
+        self._stack = ExitStack()
+        self._file: BinaryIO | None = None
+        self._holds_old_text = False  # which stays until there is new
+
+    def open(self, stamp: dict[str, Any] | None) -> None:
+        path, settings, enter = self.target.path, self._settings, self._stack.enter_context
+        if path is None:
+            return
+        with _explained(self.target):
+            if os.path.isdir(path):  # noqa: PTH112 - Path would raise
+                raise OutputError(f"cannot write {path}: it is a folder")
+            if is_stream(path):
+                self._file = enter(Path(path).open("ab"))  # noqa: SIM115
+            elif (live := settings.decoding.get("live")) or stamp is None:
+                Path(path).parent.mkdir(parents=True, exist_ok=True)
+                forget(path)
+                # Ctrl-C is how a live transcript ends, so it cannot wait to be whole.
+                self._file = enter(Path(path).open("ab") if live else atomic_write(path))  # noqa: SIM115
+                self._holds_old_text = bool(live)
+            else:
+                journal = Journal(path, settings.basis(self.target.format), stamp)
+                self.journal = enter(closing(journal))
+                if settings.resume:
+                    journal.recover()
+
+    def add(self, segments: list[Segment]) -> None:
+        if segments:
+            with _explained(self.target):
+                self._write("".join(map(self.writer.add, segments)))
+
+    def finish(self, rest: Iterable[Segment], summary: Summary) -> None:
+        with _explained(self.target), self._stack:
+            with ExitStack() as draft:
+                if self.journal and self.target.path:
+                    self._file = draft.enter_context(atomic_write(self.target.path))
+                for text in render(self.writer, rest, summary):
+                    self._write(text)
+            if self.journal:
+                self.journal.finish()
+
+    def close(self) -> None:
         with suppress(OSError, OutputError):
             self._stack.__exit__(GeneratorExit, GeneratorExit(), None)
 
@@ -120,14 +168,15 @@ class Output:
         elif text:
             self._emit(text)
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            raise OutputError(f"cannot write {self.job.output}: {error.strerror}") from error
+
+@contextmanager
+def _explained(target: Target) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise OutputError(f"cannot write {target.path}: {error.strerror}") from error
 
 
 def _stamp(source: str) -> dict[str, Any] | None:

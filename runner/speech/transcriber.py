@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Generator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.audio import SAMPLE_RATE, open_audio
@@ -69,6 +70,7 @@ class Transcriber:
         self._channels: list[_Channel] = []
         self._merge: ChannelMerge | None = None
         self._from_pipe = False
+        self._speaker_summary: Summary = {}
         self._files = ExitStack()
 
     @property
@@ -105,6 +107,7 @@ class Transcriber:
             "backend": self._model.backend.name,
             "precision": self._model.backend.precision,
             "timings": dict(self.timings),
+            **self._speaker_summary,
         }
 
     def start_window(self) -> bool:
@@ -169,6 +172,7 @@ class Transcriber:
         streams = audio.streams()
         starts = [self._start] * len(streams)
         if options.channel == "each":
+            self._speaker_summary["recording"] = Path(audio.name).stem
             saved = self._resume
             self._merge = (
                 ChannelMerge.restore(saved, len(streams)) if saved else ChannelMerge(starts)

@@ -11,7 +11,10 @@ _JOINER = "\u200d"
 _LEADS = _JOINER + "เแโใไເແໂໃໄ\u17d2\u1039"
 _TRAILS = _JOINER + "ะาำๆະາຳໆ🏻🏼🏽🏾🏿"
 _NEVER_FIRST = "ぁぃぅぇぉっゃゅょゎァィゥェォッャュョヮヵヶー々ゝゞヽヾ〜～"
-_CLAUSE_ENDS = ".,;:!?…。、，；：！？،؟।"
+_SENTENCE_ENDS = ".!?…。！？؟।"
+_CLAUSE_ENDS = _SENTENCE_ENDS + ",;:、，；：،"
+_CLOSERS = " \"'”’»)]」』）"
+_ABBREVIATION = re.compile(r"\W*(Mrs?|Ms|Dr|Prof|St|Sra?|Mme|vs|(\w\.)*[A-HJ-Z]|(\w\.)+\w)\.")
 
 # What a break costs, beside the squared share of each line that is left empty.
 _AFTER_CLAUSE, _AT_SPACE, _BETWEEN_IDEOGRAPHS, _BEFORE_HIRAGANA, _IN_WORD = 0, 0.2, 0.25, 0.4, 100
@@ -25,6 +28,27 @@ def one_line(text: str) -> str:
 
 def columns(text: str) -> int:
     return sum(0 if _is_mark(char) else 2 if _is_wide(char) else 1 for char in text)
+
+
+def ends_sentence(word: str) -> bool:
+    word = word.rstrip(_CLOSERS)
+    return word.endswith(tuple(_SENTENCE_ENDS)) and not _ABBREVIATION.fullmatch(word)
+
+
+def ends_clause(word: str) -> bool:
+    word = word.rstrip(_CLOSERS)
+    return word.endswith((*_CLAUSE_ENDS, "—", "–")) and not _ABBREVIATION.fullmatch(word)
+
+
+def unbreakable(text: str) -> list[str]:
+    """`one_line` text, cut wherever a line may end. A space stays with the part before it."""
+    parts = (units := _units(text))[:1]
+    for before, after in pairwise(units):
+        if _break_cost(before, after) < _IN_WORD / 2:
+            parts.append(after)
+        else:
+            parts[-1] += after
+    return parts
 
 
 def wrap(text: str, width: int) -> list[str]:

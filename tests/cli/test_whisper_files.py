@@ -40,7 +40,8 @@ def test_decoding_options_reach_the_model(cli, scripted):
 def test_json_describes_the_run(cli):
     whole = json.loads(cli("whisper", record("a.wav", 1, 2), "--format", "json").out)
     assert set(whole) == {
-        *("text", "language", "segments", "duration", "model", "backend", "precision", "timings")
+        *("text", "language", "segments", "duration", "model", "backend", "precision", "timings"),
+        "version",
     }
     assert (whole["text"], whole["duration"]) == (" Level 1. Level 2.", 2)
 
@@ -66,7 +67,7 @@ def test_transcripts_that_share_stdout_are_labelled(cli):
         ]
 
 
-@pytest.mark.parametrize("suffix", ["txt", "json", "jsonl", "srt", "vtt", "tsv"])
+@pytest.mark.parametrize("suffix", ["txt", "json", "jsonl", "srt", "vtt", "tsv", "md", "ass"])
 def test_a_file_holds_what_stdout_would_and_nothing_else_is_left(cli, suffix):
     name = suffix.replace("txt", "text")
     wanted = cli("whisper", record("a.wav", 1, 2), "--format", name).out
@@ -172,9 +173,18 @@ def test_a_truncated_file_gives_its_text_and_a_warning(cli):
         ("a.wav --output .", "is a folder"),
         ("a.wav --output x.txt --output-dir out", "not both"),
         ("a.wav b.wav --format srt", "--output-dir"),
+        ("a.wav --format srt,vtt", "--output-dir"),
+        ("a.wav -f srt,vtt -o a -o b -o c", "an --output for each"),
+        ("a.wav -f srt,vtt -o a -o ./a", "both be written"),
+        ("a.wav -f srt,vtt -o - -o -", "one format"),
+        ("a.wav --format srt,doc --output-dir out", "unknown format 'doc'"),
+        ("a.wav --format rttm", "lists speakers"),
+        ("a.wav --broadcast", "for subtitles"),
+        ("a.wav -f srt --broadcast --min-duration 8", "over the max duration"),
+        ("a.wav -f srt --max-cps nan", "max cps"),
         ("a.wav --word-timestamps", "shows no times"),
         ("a.wav --max-line-width 42", "for subtitles"),
-        ("a.wav --format srt --max-line-count 2", "needs --max-line-width"),
+        ("a.wav --format srt --max-line-count 2", "needs a max line width"),
         ("a.wav --format srt --max-line-width 0", "line width"),
         ("a.wav --no-vad --batch-size 8", "batch size"),
         ("a.wav --beam-size 0", "beam size"),

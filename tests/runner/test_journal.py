@@ -11,7 +11,7 @@ import runner
 from runner.jobs import journal as journal_module
 from runner.jobs.journal import Journal, journal_path
 from runner.speech.progress import Progress
-from runner.transcripts import FORMATS, LineLimits, render
+from runner.transcripts import FORMATS, SubtitleRules, render
 from runner.transcripts.segments import Update
 from support import ROOT
 
@@ -127,7 +127,7 @@ def test_wrong_values_under_a_right_checksum_never_crash_a_writer():
         for name in ("json", "srt", "tsv"):
             assert all(
                 isinstance(piece, str)
-                for piece in render(FORMATS[name](LineLimits(42)), segments, {})
+                for piece in render(FORMATS[name](SubtitleRules(42)), segments, {})
             )
 
 

@@ -3,18 +3,20 @@ import html
 import io
 import json
 import random
+import re
 from itertools import pairwise
 
 import av
+import pysubs2
 import pytest
-import srt
 import webvtt
+from markdown_it import MarkdownIt
 
-from runner.transcripts import FORMATS, LineLimits, render
-from runner.transcripts.segments import Segment, Word
+from runner.transcripts import FORMATS, SubtitleRules
 from runner.transcripts.wrapping import columns, wrap
+from support.transcripts import SUMMARY, cues, paced, segment, spoken, written
 
-SUMMARY = {"language": "en", "duration": 9.0}
+VERSIONED = SUMMARY | {"version": 1}
 JAPANESE = "「今日はいい天気ですね」と、彼女はちょっと笑って言った。コーヒーを飲みましょう。"
 AWKWARD = [
     "a --> b",
@@ -26,36 +28,6 @@ AWKWARD = [
     "NOTE this",
     JAPANESE,
 ]
-
-
-def segment(start, end, text, words=None):
-    return Segment(0, 0, start, end, text, (1, 2), 0.0, -0.25, 1.5, 0.125, words)
-
-
-def spoken(*timed):
-    words = tuple(Word(text, start, end, 0.5) for text, start, end in timed)
-    return segment(words[0].start, words[-1].end, "".join(word.word for word in words), words)
-
-
-def written(name, segments, limits=None):
-    return "".join(render(FORMATS[name](limits), segments, SUMMARY))
-
-
-def cues(name, segments, limits=None):
-    """(start ms, end ms, text) as an independent parser sees them."""
-    text = written(name, segments, limits)
-    if name == "vtt":
-        found = webvtt.from_string(text)
-        return [(_ms(cue.start), _ms(cue.end), html.unescape(cue.text)) for cue in found]
-    found = list(srt.parse(text))
-    assert [cue.index for cue in found] == list(range(1, len(found) + 1))
-    assert srt.compose(found) == text
-    return [(_ms(cue.start), _ms(cue.end), cue.content.replace("\u2060", "")) for cue in found]
-
-
-def _ms(clock):
-    hours, minutes, seconds = map(float, str(clock).split(":"))
-    return round(1000 * (3600 * hours + 60 * minutes + seconds))
 
 
 def test_each_format_is_spelled_exactly():
@@ -73,7 +45,7 @@ def test_each_format_is_spelled_exactly():
 def test_json_has_openai_whispers_fields_and_jsonl_its_segments():
     segments = [segment(0, 1, " 日本\u2028語"), spoken((" Hi", 1, 2))]
     whole = json.loads(written("json", segments))
-    assert whole == {"text": " 日本\u2028語 Hi", "segments": whole["segments"], **SUMMARY}
+    assert whole == {"text": " 日本\u2028語 Hi", "segments": whole["segments"], **VERSIONED}
     assert whole["segments"][0] == {
         **{"id": 0, "seek": 0, "start": 0, "end": 1, "text": " 日本\u2028語", "tokens": [1, 2]},
         **{"temperature": 0, "avg_logprob": -0.25, "compression_ratio": 1.5},
@@ -88,10 +60,10 @@ def test_json_has_openai_whispers_fields_and_jsonl_its_segments():
 def test_an_empty_transcript_is_valid():
     assert written("text", []) == written("jsonl", []) == ""
     assert cues("srt", []) == cues("vtt", []) == []
-    assert json.loads(written("json", [])) == {"text": "", "segments": [], **SUMMARY}
+    assert json.loads(written("json", [])) == {"text": "", "segments": [], **VERSIONED}
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if name != "json"])
+@pytest.mark.parametrize("name", [name for name in FORMATS if name not in ("json", "rttm")])
 def test_a_segment_is_written_as_soon_as_it_is_added(name):
     assert "Now." in FORMATS[name]().add(segment(0, 1, " Now."))
 
@@ -120,7 +92,7 @@ def test_tabs_newlines_and_quotes_break_no_row_or_cue():
     )
 
 
-@pytest.mark.parametrize("limits", [None, LineLimits(42)])
+@pytest.mark.parametrize("limits", [None, SubtitleRules(42)])
 def test_no_cue_spans_a_long_silence(limits):
     within = [spoken((" One", 0, 1), (" two.", 1.5, 2), (" Three.", 22, 23))]
     between = [segment(0, 2, " One two."), segment(22, 23, " Three.")]
@@ -130,7 +102,7 @@ def test_no_cue_spans_a_long_silence(limits):
 
 def test_a_full_cue_is_cut_at_its_words_times():
     words = spoken((" Ask", 0, 1), (" not,", 1, 1.5), (" what", 3, 3.25), (" for?", 3.25, 4))
-    assert cues("vtt", [words], LineLimits(10, 1)) == [
+    assert cues("vtt", [words], SubtitleRules(10, 1)) == [
         (0, 1500, "Ask not,"),
         (3000, 4000, "what for?"),
     ]
@@ -175,13 +147,73 @@ def test_random_transcripts_keep_their_text_limits_and_order(name):
                 now += draw.choice([0, 0, 0, 0.3, 5])
                 timed.append((text, now, now := now + draw.choice([0, 0.0004, 0.4])))
             segments.append(spoken(*timed))
-        limits = LineLimits(draw.randrange(4, 50), draw.randrange(1, 4))
+        limits = SubtitleRules(draw.randrange(4, 50), draw.randrange(1, 4))
         found = cues(name, segments, limits)
         times = [time for start, end, _ in found for time in (start, end)]
         assert all(a <= b for a, b in pairwise([0, *times, round(1000 * now)]))
         for start, end, text in found:
             assert end > start
-            assert len(text.split("\n")) <= limits.count
-            assert all(columns(line) <= limits.width for line in text.split("\n"))
+            assert len(text.split("\n")) <= limits.line_count
+            assert all(columns(line) <= limits.max_line_width for line in text.split("\n"))
         shown, said = "".join(text for *_, text in found), "".join(s.text for s in segments)
         assert "".join(shown.split()) == "".join(said.split())
+
+
+def test_each_format_names_speakers_in_its_own_way():
+    call = [segment(0, 1, " Hi.", speaker="SPEAKER_00"), segment(1, 2.5, " Yes?", speaker="Dr, B")]
+    assert written("text", call) == "SPEAKER_00: Hi.\nDr, B: Yes?\n"
+    assert [text for *_, text in cues("srt", call)] == ["SPEAKER_00: Hi.", "Dr, B: Yes?"]
+    voices = [(cue.voice, cue.text) for cue in webvtt.from_string(written("vtt", call))]
+    assert voices == [("SPEAKER_00", "Hi."), ("Dr, B", "Yes?")]
+    events = [(cue.name, cue.text) for cue in pysubs2.SSAFile.from_string(written("ass", call))]
+    assert events == [("SPEAKER_00", "Hi."), ("Dr; B", "Yes?")]
+    rows = csv.DictReader(io.StringIO(written("tsv", call)), delimiter="\t")
+    assert [(row["speaker"], row["text"]) for row in rows] == voices
+    assert written("md", call) == "**[00:00:00] SPEAKER_00:** Hi.\n\n**[00:00:01] Dr, B:** Yes?\n"
+    assert written("rttm", call, summary={"recording": "a call"}) == (
+        "SPEAKER a_call 1 0.000 1.000 <NA> <NA> SPEAKER_00 <NA> <NA>\n"
+        "SPEAKER a_call 1 1.000 1.500 <NA> <NA> Dr,_B <NA> <NA>\n"
+    )
+
+
+@pytest.mark.parametrize("name", ["vtt", "ass"])
+def test_people_who_talk_at_once_keep_their_times_and_cues_stay_in_order(name):
+    long, short = paced("aaa bbb ccc", 0, 1, "A"), paced("ddd", 0.5, 1, "B")
+    assert cues(name, [long, short], SubtitleRules(3, 1)) == [
+        (0, 1000, "aaa"),
+        (500, 1500, "ddd"),
+        (1000, 2000, "bbb"),
+        (2000, 3000, "ccc"),
+    ]
+
+
+def test_a_speakers_name_counts_toward_the_line_and_is_given_on_taking_over():
+    talk = [paced("one two", 0, speaker="Ann"), paced("three", 1, speaker="Ann")]
+    found = cues("srt", talk, SubtitleRules(9))
+    assert [text for *_, text in found] == ["Ann:\none two", "three"]
+
+
+def test_text_stays_text_in_ass():
+    texts = [*AWKWARD, "C:\\New\\house, {a}"]
+    segments = [segment(at, at + 1, text) for at, text in enumerate(texts)]
+    assert [text for *_, text in cues("ass", segments)] == texts
+    with av.open(io.BytesIO(written("ass", segments).encode()), format="ass") as container:
+        events = [event.ass.decode() for event in container.decode(subtitles=0)]
+    assert len(events) == len(texts)
+    assert not any(re.search(r"(?<!\\)\{|\\[Nnh]", event) for event in events)
+
+
+def test_text_stays_text_in_markdown():
+    texts = [*AWKWARD, "# *a* _b_ `c` [d](e) ![f](g) ~~h~~ \\* snake_case", "1. - > |"]
+    segments = [segment(9 * at, 9 * at + 1, text, speaker="*A*") for at, text in enumerate(texts)]
+    shown = MarkdownIt().enable("strikethrough").render(written("md", segments))
+    found = re.findall(r"<p><strong>\[[\d:]{8}\] \*A\*:</strong> ([^<]*)</p>", shown)
+    assert list(map(html.unescape, found)) == texts
+
+
+def test_a_paragraph_ends_at_a_pause_or_with_a_sentence_once_it_is_long():
+    texts = [" One", " two.", " Three", " four", " five.", " Six."]
+    talk = [segment(12 * at, 12 * at + 11, text) for at, text in enumerate(texts)]
+    assert written("md", [*talk, segment(3600, 3601, " 日本"), segment(3601, 3602, "語")]) == (
+        "**[00:00:00]** One two. Three four five.\n\n**[00:01:00]** Six.\n\n**[01:00:00]** 日本語\n"
+    )
