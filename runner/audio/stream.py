@@ -52,7 +52,7 @@ class Span(Stream):
     def __init__(self, file: BinaryIO, origin: int, size: int, descriptor: int | None) -> None:
         super().__init__(self._next)
         self._file, self._origin, self.size = file, origin, size
-        self._descriptor = descriptor
+        self.fileno = descriptor  # of the whole file, if it has one
         self._position = 0
 
     def at(self, position: int, count: int) -> bytes:
@@ -60,11 +60,11 @@ class Span(Stream):
         data, end = b"", min(position + count, self.size)
         while position + len(data) < end:
             where, wanted = self._origin + position + len(data), end - position - len(data)
-            if self._descriptor is None:
+            if self.fileno is None:
                 self._file.seek(where)
                 piece = self._file.read(wanted)
             else:
-                piece = os.pread(self._descriptor, wanted, where)
+                piece = os.pread(self.fileno, wanted, where)
             if not piece:
                 break
             data += piece
@@ -75,7 +75,7 @@ class Span(Stream):
 
     def cut(self, start: int = 0, end: int | None = None) -> "Span":
         size = (self.size if end is None else end) - start
-        return Span(self._file, self._origin + start, size, self._descriptor)
+        return Span(self._file, self._origin + start, size, self.fileno)
 
     def find(self, pattern: re.Pattern[bytes]) -> Iterator[int]:
         for position in range(0, self.size, _SCAN_BYTES):
@@ -96,12 +96,12 @@ class Span(Stream):
 
         A C decoder that reads it never calls back into Python, where Ctrl-C would be swallowed.
         """
-        if self._descriptor is None or self._origin:
+        if self.fileno is None or self._origin:
             return None
-        if os.fstat(self._descriptor).st_size != self.size:
+        if os.fstat(self.fileno).st_size != self.size:
             return None
-        os.lseek(self._descriptor, 0, os.SEEK_SET)
-        return self._descriptor
+        os.lseek(self.fileno, 0, os.SEEK_SET)
+        return self.fileno
 
     def _next(self, count: int) -> bytes:
         data = self.at(self._position, count)
@@ -123,7 +123,7 @@ class Turn:
     """One reader's turn at a file that others read too: it finds the descriptor as it left it."""
 
     def __init__(self, stream: Stream | None) -> None:
-        self._descriptor = stream._descriptor if isinstance(stream, Span) else None
+        self._descriptor = stream.fileno if isinstance(stream, Span) else None
         self._offset = 0
 
     def __enter__(self) -> None:
