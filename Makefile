@@ -86,7 +86,7 @@ $(VENV)/.dependencies: pyproject.toml requirements.lock | $(VENV)/bin/pip
 	$(LOCKED) pip
 	$(LOCKED) --group build
 	@echo "Compiling the kernels: a minute or two, the first time."
-	$(INSTALL) .
+	$(INSTALL) ".[speakers]"
 	@$(KEEP_CUDA)
 	@touch $@
 

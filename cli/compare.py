@@ -92,7 +92,7 @@ def _requests(path: str, usual: dict[str, Any], chat: bool) -> list[tuple[str, A
 @command.command("whisper")
 @whisper.input_options
 @options.model("base")
-@options.of(SpeechOptions, without=["live"])
+@options.of(SpeechOptions, without=["live", "diarize", "speakers", "speaker_model"])
 @_comparing
 def compare_whisper(context: click.Context, /, **values: Any) -> None:
     """Compare the transcription of recordings."""

@@ -9,6 +9,7 @@ from runner.cli import options, terminal
 from runner.cli.options import Command
 from runner.errors import BackendError, UsageError
 from runner.server.limits import Limits
+from runner.speech.options import SpeechOptions
 
 _EXTRA = ("pydantic", "starlette", "uvicorn", "python_multipart")
 
@@ -38,6 +39,7 @@ def _limit(name: str, text: str, most: int | None = None) -> Callable[[Command],
 @_limit("max-upload-mb", "For one recording.")
 @_limit("max-audio-minutes", "For one recording.")
 @click.option("--tokenizer", metavar="world|neox|bytes|PATH", help="RWKV's, if not its own.")
+@options.of(SpeechOptions, "speaker_model")
 @click.option("--revision", help="A branch, tag or commit, when one model is served.")
 @options.offline
 @options.backend
@@ -49,9 +51,12 @@ def command(host: str, port: int, api_key: str | None, seed: int, **values: Any)
     """Keep models loaded behind OpenAI's HTTP API."""
     names = {kind: name for kind in ("rwkv", "whisper") if (name := values.pop(kind))}
     loading, tokenizer = options.take(values, *options.LOADING), values.pop("tokenizer")
+    speaker_model = values.pop("speaker_model")
     del values["quiet"]  # it has hushed the downloads
     if not names:
         raise UsageError("name what to serve: --rwkv MODEL, --whisper MODEL, or both")
+    if speaker_model is not None and "whisper" not in names:
+        raise UsageError("--speaker-model needs --whisper MODEL")
     if loading["revision"] and len(names) > 1:
         raise UsageError("--revision belongs to one repo; serve one model, or use local folders")
     if api_key is not None and not api_key.strip():
@@ -60,6 +65,7 @@ def command(host: str, port: int, api_key: str | None, seed: int, **values: Any)
         from runner.server import running
         from runner.server.service import Served
         from runner.speech.model import WhisperModel
+        from runner.speech.speaker_models import speaker_models
         from runner.text.model import RwkvModel
     except ImportError as error:
         if (error.name or "").partition(".")[0] not in _EXTRA:
@@ -74,7 +80,10 @@ def command(host: str, port: int, api_key: str | None, seed: int, **values: Any)
         if name := names.get("rwkv"):
             models["rwkv"] = Served(name, RwkvModel.load(name, tokenizer=tokenizer, **loading))
         if name := names.get("whisper"):
-            models["whisper"] = Served(name, WhisperModel.load(name, **loading))
+            whisper = WhisperModel.load(name, **loading)
+            if speaker_model is not None:
+                speaker_models(whisper, SpeechOptions(speaker_model=speaker_model))
+            models["whisper"] = Served(name, whisper, speaker_model)
         server = running.Server(models, Limits(**values), api_key and api_key.strip(), seed)
         terminal.emit(f"Serving {' and '.join(names.values())} at {running.url_of(listener)}\n")
         server.run(listener)

@@ -47,7 +47,7 @@ def command(context: click.Context, /, **values: Any) -> None:
 
     \b
       runner whisper talk.mp4 --output talk.srt --output talk.json --broadcast
-      runner whisper interviews/ --output-dir text/ --resume
+      runner whisper interviews/ --output-dir text/ --format md --diarize --resume
       arecord -q -f S16_LE -r 16000 | runner whisper --live
     """
     from runner.cli.whisper_display import Display
@@ -94,12 +94,13 @@ def _refuse_conflicts(
     values: dict[str, Any], wanted: Wanted, several: bool, files_only: bool
 ) -> None:
     live, ray, to_stdout = values["live"], values["ray"] is not None, wanted.to_stdout
+    diarized = any(values[name] for name in ("diarize", "speakers", "speaker_model"))
     conflicts = {
         "plain text shows no times; use --word-timestamps with --format json, jsonl, srt or vtt": (
             values["word_timestamps"] and wanted.formats == {"text"}
         ),
-        "rttm lists speakers; add --channel each": (
-            "rttm" in wanted.formats and values["channel"] != "each"
+        "rttm lists speakers; add --diarize, or --channel each": (
+            "rttm" in wanted.formats and values["channel"] != "each" and not diarized
         ),
         "--live takes one stream": live and several,
         "--live cannot wait for the whole of json or rttm; use --format jsonl": (

@@ -1,6 +1,7 @@
 import io
 import os
 import signal
+import subprocess
 import sys
 from typing import NamedTuple
 
@@ -46,6 +47,22 @@ def whisper_tiny():
             raise
         pytest.skip(f"Whisper tiny cannot be had: {error}")
     return model
+
+
+@pytest.fixture(scope="session")
+def speaker_model(request):
+    """A test copy of the speaker embedder, built once for the checkout."""
+    pytest.importorskip("onnxruntime")
+    if given := os.environ.get("RUNNER_TEST_SPEAKER_MODEL"):
+        return given
+    maker = fixture_folder("field").parents[1] / "make-speaker-model"
+    path = request.config.cache.mkdir("speakers") / "campplus.onnx"
+    if not path.exists():
+        pytest.importorskip("onnx")
+        draft = path.with_suffix(f".{os.getpid()}")
+        subprocess.run([sys.executable, maker, draft], check=True)
+        draft.replace(path)
+    return path
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import MISSING, asdict, fields
+from dataclasses import MISSING, asdict, fields, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -22,8 +22,9 @@ from runner.transcripts.segments import Segment, Update, Word
 
 FORMAT, VERSION = "runner-journal", 1
 FOLDER = ".runner-resume"
-_MAX_LINE = 1 << 22  # bytes; a window's line is under 100 kB
+_MAX_LINE = 1 << 24  # bytes; a window's line is under 100 kB, and an hour's turns under 50 kB
 _DONE = {"done": True}
+_AS_BEFORE = "as before"  # in place of the speakers' turns, which are long and do not change
 _SAMPLED = 1 << 16  # bytes hashed at each of three places in an input
 
 
@@ -94,6 +95,7 @@ class Journal:
         self.last: Update | None = None
         self.windows = 0  # that it holds
         self.done = False
+        self._turns: object = None  # as last written
         self._file = _open(self._path)
         if not _lock(self._file):
             self._file.close()
@@ -105,10 +107,17 @@ class Journal:
             if entry is None:
                 self.done = Path(self._output).is_file()
             else:
+                if self.last and entry.resume.get("turns") == _AS_BEFORE:
+                    entry.resume["turns"] = self.last.resume.get("turns")
                 self.last, self._sound, self.windows = entry, end, self.windows + 1
 
     def add(self, update: Update) -> None:
-        data = (b"" if self._sound else self._header) + _line(asdict(update))
+        resume = dict(update.resume)
+        if self.last and resume.get("turns") and resume["turns"] == self._turns:
+            resume["turns"] = _AS_BEFORE
+        entry = asdict(replace(update, resume=resume))
+        data = (b"" if self._sound else self._header) + _line(entry)
+        self._turns = update.resume.get("turns")
         self._file.truncate(self._sound)
         written = 0
         while written < len(data):  # a filling disk takes part of it, and then raises

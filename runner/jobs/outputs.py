@@ -34,12 +34,13 @@ class Settings:
             rules = asdict(self.rules) | {"max_line_count": self.rules.line_count}
             del rules["broadcast"]
             chosen["limits"] = {name.removeprefix("max_line_"): rules[name] for name in rules}
-        with suppress(OSError):  # a local model may be trained further under the same name
-            model = Path(self.loading["model"])
-            files = sorted(model.iterdir()) if model.is_dir() else [model]
-            chosen["model_files"] = [
-                (path.stat().st_size, path.stat().st_mtime_ns) for path in files
-            ]
+        for name in filter(chosen.get, ("model", "speaker_model")):
+            with suppress(OSError):  # a local model may be trained further under the same name
+                model = Path(str(chosen[name]))
+                files = sorted(model.iterdir()) if model.is_dir() else [model]
+                chosen[f"{name}_files"] = [
+                    (path.stat().st_size, path.stat().st_mtime_ns) for path in files
+                ]
         return dict(sorted(chosen.items()))
 
 

@@ -20,8 +20,12 @@ Step = Update | Summary  # the summary comes last
 def load_scheduler(loading: dict[str, Any], options: SpeechOptions, alone: bool) -> "Scheduler":
     from runner.speech.model import WhisperModel
     from runner.speech.scheduler import Scheduler
+    from runner.speech.speaker_models import speaker_models
 
-    return Scheduler.suited_to(WhisperModel.load(**loading), options, alone)
+    model = WhisperModel.load(**loading)
+    if options.diarize:
+        speaker_models(model, options)  # without them no recording can be done
+    return Scheduler.suited_to(model, options, alone)
 
 
 class Worker:

@@ -19,13 +19,16 @@ from runner.server.service import Service, cleanup
 from runner.server.worker import AudioJob, too_long
 from runner.speech.model import WhisperModel
 from runner.speech.options import SpeechOptions
+from runner.speech.speaker_models import speaker_models
 from runner.speech.transcriber import Transcriber
 from runner.transcripts import FORMATS, render
 from runner.transcripts.formats import segment_fields
 
 # Every option is a field, but for those that OpenAI spells otherwise, or that are the server's.
 _NOT_FIELDS = ("task", "initial_prompt", "word_timestamps", "live", "batch_size", "raw_rate")
-_OWN = [each for each in declared(SpeechOptions) if each.name not in _NOT_FIELDS]
+_OWN = [
+    each for each in declared(SpeechOptions) if each.name not in (*_NOT_FIELDS, "speaker_model")
+]
 
 
 class _OpenAiFields(Body):
@@ -36,7 +39,7 @@ class _OpenAiFields(Body):
     file: UploadFile
     model: str | None = None
     prompt: str | None = None
-    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
+    response_format: Literal["json", "text", "srt", "vtt", "verbose_json", "diarized_json"] = "json"
     timestamp_granularities: list[Literal["word", "segment"]] = Field(default_factory=list)
     stream: bool = False
     temperature: float = Field(0, ge=0, le=1)  # the fallback starts at 0 whatever this says
@@ -44,7 +47,7 @@ class _OpenAiFields(Body):
 
     @model_validator(mode="after")
     def _check_style(self) -> "_OpenAiFields":
-        if self.stream and self.response_format not in ("json", "text"):
+        if self.stream and self.response_format not in ("json", "text", "diarized_json"):
             raise ApiError(
                 400, f"a stream carries text alone, not {self.response_format}", "stream"
             )
@@ -66,21 +69,30 @@ async def respond(service: Service, task: str, request: Request) -> Response:
     upload, style, streamed = body.file, body.response_format, body.stream
     given = body.model_dump(include={each.name for each in _OWN}, exclude_none=True)
     given.setdefault("seed", service.seed)
+    if style == "diarized_json" and given.get("channel") != "each":
+        given["diarize"] = True
+    if given.get("diarize") or "speakers" in given:
+        given["speaker_model"] = service.models["whisper"].speaker_model
     words = "word" in body.timestamp_granularities
     options = SpeechOptions(task=task, initial_prompt=body.prompt, word_timestamps=words, **given)
     await run_in_threadpool(model.check, options)
     await run_in_threadpool(_check_audio, upload.file, options, service.limits)
+    if options.diarize:
+        await run_in_threadpool(speaker_models, model, options)  # a download holds nobody up
 
     job = AudioJob(upload.file, options, streamed)
     pieces = service.start(request, job)
     if streamed:
-        return await event_stream(_events(pieces))
+        return await event_stream(_events(pieces, style == "diarized_json"))
     segments = [segment async for segment in pieces]
     assert job.transcriber is not None
-    if style in ("json", "verbose_json"):
-        answer = {"text": _text(segments)}
+    if style.endswith("json"):
+        answer: dict[str, Any] = {"text": _text(segments)}
         if style == "verbose_json":
             answer |= {"task": task} | _details(job.transcriber, segments, words)
+        elif style == "diarized_json":
+            spoken = list(map(_diarized, segments))
+            answer |= {"task": task, "duration": job.transcriber.duration, "segments": spoken}
         seconds = math.ceil((job.transcriber.duration or 0) - float(options.start or 0))
         return json_response(answer | {"usage": {"type": "duration", "seconds": seconds}})
     writer = FORMATS[style]()
@@ -122,10 +134,17 @@ def _details(transcriber: Transcriber, segments: list[Segment], words: bool) -> 
     return details
 
 
-async def _events(pieces: AsyncIterator[Segment]) -> AsyncIterator[object]:
+def _diarized(segment: Segment) -> dict[str, Any]:
+    own = {name: getattr(segment, name) for name in ("start", "end", "speaker", "text")}
+    return {"type": "transcript.text.segment", "id": f"seg_{segment.id}", **own}
+
+
+async def _events(pieces: AsyncIterator[Segment], diarized: bool) -> AsyncIterator[object]:
     segments: list[Segment] = []
     async for segment in pieces:
         delta = segment.text if segments else segment.text.lstrip()
         segments.append(segment)
         yield {"type": "transcript.text.delta", "delta": delta}
+        if diarized:
+            yield _diarized(segment)
     yield {"type": "transcript.text.done", "text": _text(segments)}

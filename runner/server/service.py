@@ -22,6 +22,7 @@ from runner.text.model import RwkvModel
 class Served:
     name: str  # as given on the command line
     model: RwkvModel | WhisperModel
+    speaker_model: str | None = None  # the server's to name, never a request's
 
 
 @dataclass

@@ -13,6 +13,8 @@ drafts       those tokens split into segments
 align, words when each word was spoken, by DTW over the cross-attention
 progress     segments in order, and what resuming needs
 sequential   OpenAI's algorithm, in place of vad and packing
+diarize      who spoke when, by `speaker_models`, `fbank` and `clustering`
+speakers     that as a first pass, and then a speaker for each word
 
 A `Transcriber` runs the stages on one recording, and a `Scheduler` gives several one engine.
 """

@@ -9,7 +9,7 @@ from typing import Any
 from runner.audio import SAMPLE_RATE
 from runner.errors import InputError
 from runner.speech.progress import Progress
-from runner.transcripts.segments import Segment
+from runner.transcripts.segments import Segment, speaker_name
 
 
 class ChannelMerge:
@@ -60,6 +60,6 @@ class ChannelMerge:
 
 
 def _spoken_by(segment: Segment, channel: int, number: int) -> Segment:
-    speaker = f"SPEAKER_{channel:02}"
+    speaker = speaker_name(channel)
     words = segment.words and tuple(replace(word, speaker=speaker) for word in segment.words)
     return replace(segment, id=number, speaker=speaker, words=words)

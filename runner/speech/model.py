@@ -24,6 +24,7 @@ DEFAULT_BATCH_SIZE = 8
 class WhisperModel:
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
         self.name, self.backend, self.load_s = checkpoint.name, backend, 0.0
+        self.offline = False  # whether the speaker models must be in the cache too
         self.network = WhisperNetwork(Builder(checkpoint.tensors, backend))
         self.tokenizer = Tokenizer(checkpoint.tokenizer, self.network.decoder.vocabulary)
         self.timestamp_rules = TimestampRules(backend.xp, self.tokenizer)
@@ -45,6 +46,7 @@ class WhisperModel:
         find = partial(open_whisper, os.fspath(model), revision, offline)
         loaded = cls(*prepare(find, backend, precision, threads))
         loaded.load_s = time.perf_counter() - began
+        loaded.offline = offline
         return loaded
 
     @cached_property

@@ -1,5 +1,7 @@
 """How to transcribe. Each option is declared here alone, for the API, command and server."""
 
+import os
+import re
 from dataclasses import dataclass
 
 from runner.audio import AudioOptions
@@ -7,6 +9,7 @@ from runner.errors import UsageError
 from runner.models.whisper.languages import language_code
 from runner.options import checked, declared, option
 
+MAX_SPEAKERS = 100
 MAX_BATCH_SIZE = 64
 MAX_BEAM_SIZE = 16
 
@@ -25,6 +28,11 @@ class SpeechOptions(AudioOptions):
     word_timestamps: bool = option(False, "Time each word.")
     live: bool = option(False, "Give each phrase of an endless stream as it ends.")
     seed: int = option(0, "For the fallback's draws. Default: 0.")
+    diarize: bool = option(False, "Tell the speakers apart.")
+    speakers: int | str | None = option(None, "How many. Default: detected.", metavar="N|MIN-MAX")
+    speaker_model: str | os.PathLike[str] | None = option(  # noqa: RUF009
+        None, "An ONNX speaker embedder: a file or REPO:FILE.", metavar="MODEL"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,7 +53,35 @@ class SpeechOptions(AudioOptions):
             )
         if (self.batch_size or 1) > 1 and self.live:
             raise UsageError("live input is decoded a phrase at a time; leave the batch size out")
+        self._settle_speakers()
 
     @property
     def one_window_at_a_time(self) -> bool:
         return self.live or not self.vad
+
+    @property
+    def speaker_range(self) -> tuple[int, int]:
+        """The fewest and the most."""
+        if self.speakers is None:
+            return 1, MAX_SPEAKERS
+        found = re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", str(self.speakers).strip())
+        if not (found and 1 <= int(found[1]) <= int(found[2] or found[1]) <= MAX_SPEAKERS):
+            raise UsageError(
+                f"speakers must be a count or a range, such as 2 or 2-5, from 1 to {MAX_SPEAKERS}, "
+                f"not {self.speakers!r:.40}"
+            )
+        return int(found[1]), int(found[2] or found[1])
+
+    def _settle_speakers(self) -> None:
+        """A count or a model implies diarising, which implies word times."""
+        if self.speaker_model is not None:
+            object.__setattr__(self, "speaker_model", os.fspath(self.speaker_model))
+        if not self.diarize and self.speakers is None and self.speaker_model is None:
+            return
+        _ = self.speaker_range
+        if self.live:
+            raise UsageError("speakers are told apart over a whole recording, so not in live input")
+        if self.channel == "each":
+            raise UsageError("each channel is already a speaker; diarize one channel, or the mix")
+        object.__setattr__(self, "diarize", True)
+        object.__setattr__(self, "word_timestamps", True)

@@ -1,5 +1,6 @@
 """One recording under way: it starts a task for each window, and gives their results in order."""
 
+import time
 from collections import deque
 from collections.abc import Generator
 from contextlib import ExitStack
@@ -18,6 +19,7 @@ from runner.speech.options import SpeechOptions
 from runner.speech.pipeline import transcribe_speech
 from runner.speech.progress import Progress, WindowResult
 from runner.speech.sequential import transcribe_in_order
+from runner.speech.speakers import Speakers
 from runner.speech.tasks import Future
 from runner.transcripts.segments import Segment, Summary, Update
 
@@ -70,8 +72,11 @@ class Transcriber:
         self._channels: list[_Channel] = []
         self._merge: ChannelMerge | None = None
         self._from_pipe = False
-        self._speaker_summary: Summary = {}
+        self._name = ""
         self._files = ExitStack()
+        self._speakers = Speakers(model, options, resume) if options.diarize else None
+        self._opening = self._open()
+        self._rests_until = 0.0
 
     @property
     def position(self) -> float:
@@ -107,7 +112,7 @@ class Transcriber:
             "backend": self._model.backend.name,
             "precision": self._model.backend.precision,
             "timings": dict(self.timings),
-            **self._speaker_summary,
+            **self._speaker_summary(),
         }
 
     def start_window(self) -> bool:
@@ -115,8 +120,11 @@ class Transcriber:
         if self.done:
             return False
         if not self._channels:
+            if len(self._engine) and time.monotonic() < self._rests_until:
+                return False
             try:
-                self._open()
+                if self._go_on_opening():
+                    return True
             except Exception as error:
                 self._fail(error)
                 return True
@@ -157,22 +165,42 @@ class Transcriber:
             while channel.pending:
                 channel.pending.pop().cancel()
             channel.tasks.close()
+        self._opening.close()
         self._files.close()
 
-    def _open(self) -> None:
+    def _speaker_summary(self) -> Summary:
+        named: Summary = {"recording": Path(self._name).stem}
+        if self._speakers:
+            return named | {"turns": self._speakers.turns()}
+        return named if self._merge else {}
+
+    def _go_on_opening(self) -> bool:
+        """Whether there is more to do. A step may take long, so others then get as much time."""
+        began = time.monotonic()
+        for update in self._opening:
+            self.updates += filter(None, [update])
+            self._rests_until = 2 * time.monotonic() - began
+            return True
+        return False
+
+    def _open(self) -> Generator[Update | None, None, None]:
+        """It yields only while it finds the speakers, which takes a pass of its own."""
         options, origin = self._options, self._start.position
         audio = self._files.enter_context(open_audio(self._source, options, self._max_seconds))
-        self._from_pipe = not audio.rereadable
+        self._name, self._from_pipe = audio.name, not audio.rereadable
         known = [float(each) for each in (audio.duration, options.end) if each is not None]
         self.duration = min(known) if audio.duration is not None else None
         loudest = None
         if not options.vad and audio.rereadable:
             previews = [SampleBuffer(stream, origin) for stream in audio.streams()]
             loudest = loudest_values(previews, self._model.network.encoder.mel_bins)
-        streams = audio.streams()
+        if self._speakers:
+            streams = [(yield from self._speakers.find(audio, origin, self.duration, self._files))]
+            self._resume, self._from_pipe = self._speakers.resume, False
+        else:
+            streams = audio.streams()
         starts = [self._start] * len(streams)
         if options.channel == "each":
-            self._speaker_summary["recording"] = Path(audio.name).stem
             saved = self._resume
             self._merge = (
                 ChannelMerge.restore(saved, len(streams)) if saved else ChannelMerge(starts)
@@ -205,7 +233,8 @@ class Transcriber:
         if self._merge:
             self._merge.add(index, segments, progress)
             segments, resume = self._merge.take(), self._merge.saved()
-        self.updates.append(Update(segments, resume, self._share()))
+        update = Update(segments, resume, self._share())
+        self.updates.append(self._speakers.labelled(update) if self._speakers else update)
 
     def _share(self) -> float | None:
         start = self._start.position / SAMPLE_RATE

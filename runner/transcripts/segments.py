@@ -38,6 +38,10 @@ class Segment:
     speaker: str | None = None  # SPEAKER_00 and so on, if speakers were asked for
 
 
+def speaker_name(number: int) -> str:
+    return f"SPEAKER_{number:02}"
+
+
 @dataclass(frozen=True)
 class Update:
     """A step of a transcription, after which it can be taken up again."""

@@ -81,9 +81,10 @@ class ScriptedWhisper:
         )
         return SimpleNamespace(
             name="scripted",
+            offline=False,
             backend=backend,
             network=network,
-            tokenizer=SimpleNamespace(multilingual=True),
+            tokenizer=SimpleNamespace(multilingual=True, pieces=lambda tokens: ["?"] * len(tokens)),
             check=lambda options: None,
             default_batch_size=8,
             load_s=0.0,

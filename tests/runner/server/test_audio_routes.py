@@ -3,6 +3,7 @@ import json
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import openai
@@ -10,11 +11,12 @@ import pytest
 import soundfile
 
 import runner
-from runner.speech import transcriber
+from runner.speech import speaker_models, transcriber
 from runner.speech.progress import Decoded, WindowResult
 from runner.speech.tasks import Future
 from support import ROOT
 from support.server import answer, send, serving, wait_for_requests
+from support.speakers import Pitches
 from support.text import tiny_model
 
 HELLO = ROOT / "samples/hello.wav"
@@ -50,6 +52,24 @@ def flac(samples, rate=16000):
 def test_a_text_format_is_the_commands(server, command, style):
     expected = command(HELLO, "--format", style)
     assert "welcome" in expected and transcribe(server, response_format=style) == expected
+
+
+def test_diarized_json_and_its_stream_have_the_commands_segments(server, command, monkeypatch):
+    loaded = []
+    monkeypatch.setattr(
+        speaker_models, "_loaded", lambda name, *_: loaded.append(name) or Pitches()
+    )
+    wanted = json.loads(command(HELLO, "--speakers", 1, "--format", "json"))["segments"]
+    fields = {"response_format": "diarized_json", "extra_body": {"speakers": 1}}
+    whole, events = transcribe(server, **fields), transcribe(server, stream=True, **fields)
+    assert type(whole).model_validate(whole.to_dict()).task == "transcribe"
+    for segments in (whole.segments, [e for e in events if e.type == "transcript.text.segment"]):
+        assert [(each.speaker, each.start, each.text) for each in segments] == [
+            ("SPEAKER_00", each["start"], each["text"]) for each in wanted
+        ]
+    with suppress(openai.BadRequestError):
+        transcribe(server, extra_body={"diarize": True, "speaker_model": "a client's choice"})
+    assert set(loaded) == {None}
 
 
 def test_json_and_its_stream_have_the_commands_text(server, command, tmp_path):
@@ -110,7 +130,8 @@ def test_silence_gives_an_empty_transcript(server):
     ("fields", "cause"),
     [
         ({"temperature": 1.5}, "temperature"),
-        ({"response_format": "diarized_json"}, "response_format"),
+        ({"response_format": "docx"}, "response_format"),
+        ({"extra_body": {"speakers": "3-2"}}, "a count or a range"),
         ({"timestamp_granularities": ["word"]}, "needs verbose_json"),
         ({"stream": True, "response_format": "srt"}, "not srt"),
         ({"include": ["logprobs"]}, "include"),
