@@ -13,7 +13,17 @@ import runner
 from runner.backends import BACKENDS
 from runner.cli import terminal
 
-COMMANDS = ("whisper", "format", "rwkv", "compare", "bench", "backends", "convert", "serve")
+COMMANDS = (
+    "whisper",
+    "align",
+    "format",
+    "rwkv",
+    "compare",
+    "bench",
+    "backends",
+    "convert",
+    "serve",
+)
 
 
 class _Commands(click.Group):

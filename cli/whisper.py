@@ -7,6 +7,7 @@ import click
 from runner.cli import options, terminal
 from runner.cli.whisper_outputs import Wanted, output_options, take_wanted
 from runner.errors import UsageError
+from runner.jobs.plan import STDIN, find_recordings, is_stream
 from runner.speech.options import SpeechOptions
 
 input_options = options.combined(
@@ -20,6 +21,9 @@ input_options = options.combined(
         help="A file, a folder, or - for stdin. Repeatable.",
     ),
 )
+resume_option = click.option(
+    "--resume", is_flag=True, help="Skip finished files; go on with a half-done one."
+)
 
 
 def take_inputs(values: dict[str, Any]) -> list[str]:
@@ -32,7 +36,7 @@ def take_inputs(values: dict[str, Any]) -> list[str]:
 @options.model("base")
 @options.of(SpeechOptions)
 @output_options
-@click.option("--resume", is_flag=True, help="Skip finished files; go on with a half-done one.")
+@resume_option
 @click.option("--ray", metavar="ADDRESS", help="Spread the files over Ray: local, auto, HOST:PORT.")
 @click.option(
     "--ray-workers", type=click.IntRange(min=1), metavar="N", help="Default: as many as fit."
@@ -50,15 +54,25 @@ def command(context: click.Context, /, **values: Any) -> None:
       runner whisper interviews/ --output-dir text/ --format md --diarize --resume
       arecord -q -f S16_LE -r 16000 | runner whisper --live
     """
-    from runner.cli.whisper_display import Display
-    from runner.jobs.batch import Batch, run_here
-    from runner.jobs.outputs import Settings
-    from runner.jobs.plan import STDIN, find_recordings, is_stream
-
     inputs = take_inputs(values) or [STDIN] * bool(values["live"])
     if not inputs:
         raise UsageError("give a recording, a folder, or - for standard input")
     wanted = take_wanted(values)
+    if values["word_timestamps"] and wanted.formats == {"text"}:
+        raise UsageError(
+            "plain text shows no times; use --word-timestamps with --format json, jsonl, srt or vtt"
+        )
+    context.exit(transcribe(inputs, wanted, values))
+
+
+def transcribe(
+    inputs: list[str], wanted: Wanted, values: dict[str, Any], script: str | None = None
+) -> int:
+    """The run that `values`, the command's options, ask for. Returns its exit code."""
+    from runner.cli.whisper_display import Display
+    from runner.jobs.batch import Batch, run_here
+    from runner.jobs.outputs import Settings
+
     recordings, problems = find_recordings(inputs, raw=values["raw_rate"] is not None)
     several = len(inputs) > 1 or any(source != inputs[0] for source, _ in recordings)
     jobs = wanted.jobs(recordings)
@@ -71,7 +85,7 @@ def command(context: click.Context, /, **values: Any) -> None:
     decoding = SpeechOptions(**given)  # checked before a model is fetched
     loading = options.take(values, *options.LOADING)
     labelled = several and wanted.to_stdout
-    settings = Settings(loading, given, wanted.rules, values["resume"], labelled)
+    settings = Settings(loading, given, wanted.rules, values["resume"], labelled, script)
     for problem in problems:
         terminal.report(problem)
     try:
@@ -87,7 +101,7 @@ def command(context: click.Context, /, **values: Any) -> None:
                 run_on_ray(batch, values["ray"], values["ray_workers"])
     except BrokenPipeError:  # --output was a pipe
         raise terminal.ClosedPipe from None
-    context.exit(1 if problems or batch.failures else 0)
+    return 1 if problems or batch.failures else 0
 
 
 def _refuse_conflicts(
@@ -96,9 +110,6 @@ def _refuse_conflicts(
     live, ray, to_stdout = values["live"], values["ray"] is not None, wanted.to_stdout
     diarized = any(values[name] for name in ("diarize", "speakers", "speaker_model"))
     conflicts = {
-        "plain text shows no times; use --word-timestamps with --format json, jsonl, srt or vtt": (
-            values["word_timestamps"] and wanted.formats == {"text"}
-        ),
         "rttm lists speakers; add --diarize, or --channel each": (
             "rttm" in wanted.formats and values["channel"] != "each" and not diarized
         ),

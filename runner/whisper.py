@@ -5,11 +5,15 @@ import inspect
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, Concatenate, ParamSpec, cast
 
+from runner.jobs.plan import is_stream
 from runner.speech.model import WhisperModel
 from runner.speech.options import SpeechOptions
 from runner.speech.scheduler import Scheduler
+from runner.speech.script import align_script, read_script, rereadable
 from runner.transcripts.segments import Segment
 from runner.transcripts.transcript import Transcript
 
@@ -67,6 +71,22 @@ class Whisper:
         return Transcription(self._model, source, options)
 
     transcribe = _with_keywords(SpeechOptions, _transcribe)
+
+    def align(self, source: "Source", script: str, **options: Any) -> Transcript:
+        """The script's own words with their times, as `runner align` gives them.
+
+        `script` is the text itself. The keywords are those of `transcribe`.
+        """
+        options["word_timestamps"] = True
+        words, chosen = read_script(script), SpeechOptions(**options)
+        with ExitStack() as stack:
+            if isinstance(source, str | os.PathLike) and is_stream(os.fspath(source)):
+                source = stack.enter_context(Path(source).open("rb"))
+            if hasattr(source, "read"):
+                name = Path(str(getattr(source, "name", ""))).name or "audio"
+                source = stack.enter_context(rereadable(cast(BinaryIO, source), name))
+            heard = Transcription(self._model, source, chosen).read()
+            return align_script(words, heard, source, chosen)
 
 
 class Transcription(Iterator[Segment]):

@@ -1,5 +1,6 @@
 """The half of a job that writes: the same whether the windows come from here or from Ray."""
 
+import hashlib
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -12,9 +13,11 @@ from runner.errors import InputError, OutputError, RunnerWarning
 from runner.files import atomic_write
 from runner.jobs.journal import Journal, fingerprint, forget
 from runner.jobs.plan import Job, Target, is_stream
+from runner.speech.options import SpeechOptions
 from runner.transcripts import FORMATS, SubtitleRules, Summary, render
 from runner.transcripts.formats import is_subtitles
 from runner.transcripts.segments import Segment, Update
+from runner.transcripts.transcript import Transcript
 
 
 @dataclass(frozen=True)
@@ -24,12 +27,15 @@ class Settings:
     rules: SubtitleRules = field(default_factory=SubtitleRules)
     resume: bool = False
     labelled: bool = False  # several transcripts share standard output
+    script: str | None = None  # whose words take the place of the model's
 
     def basis(self, format: str) -> dict[str, Any]:
         """All that a transcript depends on, but its input and runner's version."""
         chosen = self.loading | self.decoding | {"format": format, "limits": None}
         for harmless in ("offline", "threads", "batch_size"):
             chosen.pop(harmless, None)
+        if self.script is not None:
+            chosen["script"] = hashlib.sha256(self.script.encode(errors="replace")).hexdigest()
         if self.rules and is_subtitles(format):
             rules = asdict(self.rules) | {"max_line_count": self.rules.line_count}
             del rules["broadcast"]
@@ -56,7 +62,9 @@ class Output:
         self, job: Job, settings: Settings, emit: Callable[[str], None], journalled: bool = True
     ) -> None:
         self.job = job
+        self._settings = settings
         self._sinks: list[_Sink] = []
+        self._heard: list[Segment] = []  # for a script, if there is no journal to hold them
         stamp = _stamp(job.source) if journalled else None
         with ExitStack() as stack:
             for target in job.targets:
@@ -84,16 +92,21 @@ class Output:
         if self._journal:
             with _explained(self._sinks[-1].target):
                 self._journal.add(update)
+        elif self._settings.script is not None:
+            self._heard += update.segments
         for sink in self._sinks:
-            if not sink.journal:
+            if not sink.journal and self._settings.script is None:
                 sink.add(update.segments)
 
     def finish(self, summary: Summary) -> None:
         shortfalls: dict[str, list[str]] = {}
         with self._stack:
+            aligned = self._aligned(summary)
             for sink in self._sinks:
-                journalled = self._journal.segments() if self._journal and sink.journal else ()
-                sink.finish(journalled, summary)
+                if aligned:
+                    sink.finish(aligned.segments, aligned.summary)
+                else:
+                    sink.finish(self._recorded() if sink.journal else (), summary)
                 for text in sink.writer.shortfalls():
                     shortfalls.setdefault(text, []).append(sink.target.path or "the subtitles")
         if shortfalls:
@@ -103,6 +116,22 @@ class Output:
     def close(self) -> None:
         """Give up what is unfinished, keeping its journal."""
         self._stack.close()
+
+    def _recorded(self) -> Iterable[Segment]:
+        return self._journal.segments() if self._journal else self._heard
+
+    def _aligned(self, summary: Summary) -> Transcript | None:
+        if self._settings.script is None:
+            return None
+        from runner.speech.script import align_script, read_script
+
+        script, options = (
+            read_script(self._settings.script),
+            SpeechOptions(**self._settings.decoding),
+        )
+        return align_script(
+            script, Transcript(list(self._recorded()), summary), self.job.source, options
+        )
 
 
 class _Sink:

@@ -15,6 +15,7 @@ progress     segments in order, and what resuming needs
 sequential   OpenAI's algorithm, in place of vad and packing
 diarize      who spoke when, by `speaker_models`, `fbank` and `clustering`
 speakers     that as a first pass, and then a speaker for each word
+script       a finished transcript's times given to a script, by `matching` and `pauses`
 
 A `Transcriber` runs the stages on one recording, and a `Scheduler` gives several one engine.
 """
