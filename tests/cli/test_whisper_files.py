@@ -1,5 +1,6 @@
 """`runner whisper` around a stand-in model: inputs, outputs, refusals and faults."""
 
+import gc
 import json
 import os
 import pty
@@ -302,7 +303,9 @@ def test_the_work_goes_on_when_stderr_is_closed(closed):
     assert written("out") == {"a.txt": said(1)}
 
 
-def test_memory_is_flat_over_an_hour_of_piped_audio(cli):
+def test_memory_is_flat_over_an_hour_of_piped_audio(cli, scripted):
+    scripted.faults[1] = gc.collect  # Python's free lists would fill for the first 2,000 windows
+
     def peak(minutes):
         Path("minute").write_bytes(pcm(levels(*[0] * 59, 1)))
         with subprocess.Popen(["cat", *["minute"] * minutes], stdout=subprocess.PIPE) as process:
