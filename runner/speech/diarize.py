@@ -4,7 +4,9 @@ Overlapping windows are segmented into local speakers, whose speech is embedded 
 Clustering the pieces gives the people, and the windows then vote on who talks in each frame.
 """
 
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import count
 from typing import NamedTuple
 
@@ -57,27 +59,40 @@ class EmbeddedWindow(NamedTuple):
 
 
 def embed_windows(models: SpeakerModels, buffer: SampleBuffer) -> Iterator[EmbeddedWindow]:
+    """In order, with one under way on each thread."""
+    pending: deque[Future[EmbeddedWindow]] = deque()
+    with ThreadPoolExecutor(models.threads) as pool:
+        for step, samples in _windows(buffer):
+            # Not on the pool: the BLAS thread count, which this sets, is the whole process's.
+            features = fbank.fbank(np.pad(samples, (0, WINDOW - len(samples))))
+            pending.append(pool.submit(_embedded, models, step, samples, features))
+            if len(pending) > models.threads:
+                yield pending.popleft().result()
+        yield from (each.result() for each in pending)
+
+
+def _windows(buffer: SampleBuffer) -> Iterator[tuple[int, Floats]]:
+    """Each step and its samples, but for the middle of a gap. The last is short."""
     stride, step = STEP * FRAME_HOP, 0
     while True:
         start = buffer.origin + step * stride
-        if skipped := max(buffer.gap_at(start).stop - WINDOW - start, 0) // stride:
-            step += skipped
-            continue
-        samples = buffer.read(start, start + WINDOW)
-        last = len(samples) < WINDOW
-        # Embedding is the costly part, so each stretch is left to the window that it is central in.
-        own = range((FRAMES - STEP) // 2 if step else 0, FRAMES if last else (FRAMES + STEP) // 2)
-        yield _embedded(models, step, samples, own)
-        if last:
+        step += max(buffer.gap_at(start).stop - WINDOW - start, 0) // stride
+        start = buffer.origin + step * stride
+        yield step, (samples := buffer.read(start, start + WINDOW))
+        if len(samples) < WINDOW:
             return
         step += 1
 
 
-def _embedded(models: SpeakerModels, step: int, samples: Floats, own: range) -> EmbeddedWindow:
+def _embedded(
+    models: SpeakerModels, step: int, samples: Floats, features: Floats
+) -> EmbeddedWindow:
     if not samples.any():
         return EmbeddedWindow(step, [], _SILENT)
-    padded = np.pad(samples, (0, WINDOW - len(samples)))
-    (active, voices), features = models.segment(padded), fbank.fbank(padded)
+    # Embedding is the costly part, so each stretch is left to the window that it is central in.
+    stop = FRAMES if len(samples) < WINDOW else (FRAMES + STEP) // 2
+    own = range((FRAMES - STEP) // 2 if step else 0, stop)
+    active, voices = models.segment(np.pad(samples, (0, WINDOW - len(samples))))
     active[np.arange(FRAMES) * FRAME_HOP + FRAME_CENTRE >= len(samples)] = False
     alone = active.sum(axis=1) == 1
     centres = np.arange(len(features)) * fbank.HOP + fbank.LENGTH // 2

@@ -24,6 +24,7 @@ FRAME_CENTRE = 495  # the sample that the first frame is about
 
 # Which of a window's three local speakers talk, in each of the model's classes.
 _POWERSET = np.array([[0, 0, 0], *np.eye(3), [1, 1, 0], [1, 0, 1], [0, 1, 1]], bool)
+_MAX_THREADS = 8  # each takes memory for a window
 _LEAST_EMBEDDED = 30  # filter-bank frames; fewer are repeated
 
 
@@ -58,11 +59,12 @@ class SpeakerModels:
     """`name` is an embedder's file or REPO:FILE, or a folder with both models."""
 
     def __init__(self, name: str | None, offline: bool, threads: int) -> None:
+        self.threads = min(threads, _MAX_THREADS)  # that may call them at once
         runtime = _onnxruntime()
         embedding, segmentation = _locate(name, offline)
-        self._embedder = _Session(runtime, embedding, threads)
+        self._embedder = _Session(runtime, embedding)
         self._embedder.expect((1, 200, BINS), 2, "a speaker embedder that takes filter banks")
-        self._segmenter = _Session(runtime, segmentation, threads)
+        self._segmenter = _Session(runtime, segmentation)
         self._segmenter.expect((1, 1, WINDOW), 3, "pyannote's segmentation 3.0", (FRAMES, 7))
 
     def segment(self, samples: Floats) -> tuple[NDArray[np.bool_], Floats]:
@@ -92,13 +94,12 @@ def speaker_models(whisper: WhisperModel, options: SpeechOptions) -> SpeakerMode
 
 
 class _Session:
-    def __init__(self, runtime: Any, path: Path, threads: int) -> None:
+    def __init__(self, runtime: Any, path: Path) -> None:
         self._path = path
         options = runtime.SessionOptions()
-        options.intra_op_num_threads = threads
+        options.intra_op_num_threads = 1  # a window for each thread wastes less
         options.log_severity_level = 4  # errors are raised, and need not be logged too
         options.enable_mem_pattern = False  # it would keep a plan for every length of piece
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
             # From bytes, a model cannot name other files to read.
             data = path.read_bytes()

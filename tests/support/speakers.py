@@ -16,6 +16,8 @@ def talk(people):
 
 
 class Pitches:
+    threads = 1
+
     def __init__(self):
         self.windows = 0
         self.fault_at = None  # the window at which to be interrupted
