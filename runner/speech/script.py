@@ -40,6 +40,7 @@ _MOST_SPELT = 60  # likewise, beside figures
 _FASTEST = 0.03  # seconds that a letter takes
 _SLOWEST = 0.15
 _LEAST_FOUND = 0.4  # of the shorter text; below this, the script is likely not this recording's
+_BY_CHANCE = 0.05  # below this, it surely is not
 _NAMED_PASSAGES = 5  # in the warning
 
 
@@ -117,11 +118,11 @@ def put_to_time(
     if found < _LEAST_FOUND * shorter:
         language = LANGUAGES.get(transcript.summary.get("language") or "", "an unknown language")
         problem = (
-            f"only {len(timed)} of the script's {len(script)} words were heard, "
+            f"{len(timed)} of the script's {len(script)} words were heard, "
             f"in speech taken as {language.title()}; "
             "is the script in another language, or for another recording?"
         )
-        if not timed:
+        if found < _BY_CHANCE * shorter:
             raise InputError(problem)
         warnings.warn(problem, RunnerWarning, stacklevel=1)
     elif unspoken:

@@ -10,6 +10,7 @@ from runner.transcripts.wrapping import columns, ends_clause, ends_sentence, wra
 # What a cue costs, by where it ends. A pause there takes up to _PAUSE off.
 _AFTER_SENTENCE, _AFTER_CLAUSE, _AFTER_WORD, _AFTER_LABEL = 0.0, 0.8, 2.5, 1000.0
 _PAUSE, _CLEAR_PAUSE = 1.5, 0.4  # cost, seconds
+_AFTER_SMALL_WORD, _SMALL_WORD = 0.5, 3  # more, and columns: it likely belongs with the next
 _CUE = 1.0
 _SENTENCE_INSIDE = 1.5  # more than a cue, so that sentences share one only to meet a rule
 _SILENCE_INSIDE = 2.0  # a second, beyond a clear pause
@@ -81,14 +82,14 @@ def _ending_cost(piece: Piece, pause: float) -> float:
     share = min(max(pause, 0) / _CLEAR_PAUSE, 1)
     if ends_clause(piece.text):
         return _AFTER_CLAUSE * (1 - share / 2)
-    return _AFTER_WORD - _PAUSE * share
+    small = piece.text.endswith(" ") and columns(piece.text) <= _SMALL_WORD + 1
+    return _AFTER_WORD + _AFTER_SMALL_WORD * small - _PAUSE * share
 
 
 def _passing_cost(piece: Piece, pause: float) -> float:
     """Of going on in the same cue."""
-    return _SENTENCE_INSIDE * ends_sentence(piece.text) + _SILENCE_INSIDE * max(
-        pause - _CLEAR_PAUSE, 0
-    )
+    silence = max(pause - _CLEAR_PAUSE, 0)
+    return _SENTENCE_INSIDE * ends_sentence(piece.text) + _SILENCE_INSIDE * silence
 
 
 def _haste_cost(characters: int, room: float, rules: SubtitleRules) -> float:

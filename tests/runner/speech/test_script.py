@@ -122,6 +122,12 @@ def test_a_script_in_another_language_is_refused(script):
         aligned(script, *LINES)
 
 
+def test_a_script_that_is_mostly_for_another_recording_gets_a_warning():
+    result, said = aligned("\n".join([NEVER_SAID * 3, "Nobody on board had ever"]), *LINES)
+    assert starts(result) == [(20, "Nobody on board had ever")]
+    assert len(said) == 1 and "another recording" in said[0]
+
+
 @pytest.mark.parametrize("repeats", [1, 6])
 def test_a_long_script_is_aligned_in_blocks_even_if_it_repeats_itself(monkeypatch, repeats):
     monkeypatch.setattr(matching, "MAX_CELLS", 200_000)
