@@ -13,13 +13,15 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.backends import host, recurrences
+from runner.backends import host, recurrences, sampling
+from runner.backends.step import QueuedStep, Step, StepFunction
 from runner.backends.types import (
     Activation,
     Function,
     KeysValues,
     KvCache,
     Matrix,
+    Norm,
     Projection,
     Wkv4Weights,
     Wkv6Inputs,
@@ -60,6 +62,8 @@ class Backend(ABC):
     runs_ahead: ClassVar[bool] = False
     # Prompt tokens in one pass: few enough to stay in a CPU's caches, or enough to fill a GPU.
     prefill_chunk_size: ClassVar[int] = 256
+    # Rows in a batch past which it gains little, if the memory has room for that many.
+    batch_rows: ClassVar[int] = 8
     _process_cache_limit: ClassVar[int] = 0  # MLX has one limit for the whole process
 
     def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
@@ -110,6 +114,18 @@ class Backend(ABC):
         - is traced again for each new scalar, so pass a number that often changes as an array.
         """
         return function
+
+    def compile_step(self, function: StepFunction) -> Step:
+        """`function(rows, shared) -> (results, shared)` as a decoding step, which a GPU replays.
+
+        `rows` and `results` are nested arrays that have the batch's rows first; `rows` may hold
+        NumPy arrays, and earlier results. `shared` holds caches and pools, and is used up.
+
+        The function follows `compile`'s rules, except that it may call `embed` and `for_sampling`.
+        Equal functions share their traces. It may also be run on spare rows of zeros, which must do
+        no harm. Results are sure to have only `len`, `shape`, `tolist`, and indexing by row.
+        """
+        return QueuedStep(function) if self.runs_ahead else Step(function)
 
     def for_sampling(self, logits: mx.array) -> Any:
         """float32 logits as an `xp` array: NumPy's on a CPU, where stock MLX is not vectorised."""
@@ -174,6 +190,16 @@ class Backend(ABC):
     ) -> list[mx.array]:
         """A grouped linear: independent layers on equally many rows, which may run as one."""
         return [self.linear(*pair) for pair in zip(inputs, projections, strict=True)]
+
+    def sparse_linear(
+        self,
+        x: mx.array,
+        projection: Projection,
+        gate: mx.array | None = None,
+        residual: mx.array | None = None,
+    ) -> mx.array:
+        """`linear` of an input that is mostly zeros, whose weights a backend need not read."""
+        return self.linear(x, projection, gate, residual)
 
     def conv1d(
         self,
@@ -317,6 +343,53 @@ class Backend(ABC):
         self, inputs: Wkv7Inputs, weights: Wkv7Weights, state: mx.array
     ) -> tuple[mx.array, mx.array]:
         return recurrences.wkv7(inputs, weights, state)
+
+    def sample(self, logits: Any, options: Any, logprobs: bool) -> tuple[Any, Any | None]:
+        """(rows,) ids from `xp` logits, and if asked, their log-probabilities.
+
+        `options` has a row of `sampling.Options` for each row of logits.
+        """
+        ids = sampling.sample(self.xp, logits, options)
+        return ids, sampling.log_softmax_at(self.xp, logits, ids[:, None])[
+            :, 0
+        ] if logprobs else None
+
+    # Fusions: runs of the operations above, which a backend may do in fewer launches
+
+    def normed_linears(
+        self, x: mx.array, norm: Norm, projections: Sequence[Projection]
+    ) -> list[mx.array]:
+        """`layer_norm`, then `linears` that all take its result."""
+        return self.linears([self.layer_norm(x, *norm)] * len(projections), projections)
+
+    def shifted_linears(
+        self,
+        x: mx.array,
+        norm: Norm,
+        previous: mx.array,
+        mixes: Sequence[mx.array],
+        projections: Sequence[tuple[int, Projection]],
+    ) -> tuple[list[mx.array], mx.array]:
+        """`layer_norm`, `token_shift` by (width,) mixes, then `linears`; and the last token.
+
+        Each projection comes after the index of the mix that it takes.
+        """
+        mixed, last = self.token_shift(self.layer_norm(x, *norm), previous, mixes)
+        inputs = [mixed[index] for index, _ in projections]
+        return self.linears(inputs, [projection for _, projection in projections]), last
+
+    def low_rank_wkv7(
+        self,
+        inputs: Wkv7Inputs,
+        expansions: Sequence[Projection],
+        weights: Wkv7Weights,
+        state: mx.array,
+    ) -> tuple[mx.array, mx.array]:
+        """`wkv7`, after `linears` that expand w, a, the gate and any v_mix from their low ranks."""
+        r, w, k, v, a, gate, v_first, v_mix = inputs
+        low_ranks = [w, a, gate] if v_mix is None else [w, a, gate, v_mix]
+        w, a, gate, *rest = self.linears(low_ranks, expansions)
+        return self.wkv7(Wkv7Inputs(r, w, k, v, a, gate, v_first, *rest), weights, state)
 
 
 def split_heads(x: mx.array, heads: int) -> mx.array:

@@ -16,25 +16,29 @@ Structure = tuple[Any, ...] | None
 _STATIC = (type(None), int, float, str, mx.Dtype)
 
 
-def flatten(tree: object) -> tuple[list[mx.array], Structure]:
-    """The arrays in nested tuples, lists and dicts, in order, and the hashable remainder."""
-    arrays: list[mx.array] = []
-    return arrays, _take_arrays(tree, arrays)
+def flatten(tree: object, leaves: Any = mx.array) -> tuple[list[Any], Structure]:
+    """The arrays in nested tuples, lists and dicts, in order, and the hashable remainder.
+
+    `leaves` is the type, or tuple of types, that counts as an array.
+    """
+    arrays: list[Any] = []
+    return arrays, _take_arrays(tree, arrays, leaves)
 
 
-def unflatten(structure: Structure, arrays: Sequence[mx.array]) -> Any:
+def unflatten(structure: Structure, arrays: Sequence[Any]) -> Any:
     """The inverse of `flatten`."""
     return _put_arrays(structure, iter(arrays))
 
 
-def _take_arrays(tree: object, arrays: list[mx.array]) -> Structure:
-    if isinstance(tree, mx.array):
+def _take_arrays(tree: object, arrays: list[Any], leaves: Any) -> Structure:
+    if isinstance(tree, leaves):
         arrays.append(tree)
         return None
     if isinstance(tree, (tuple, list)):
-        return type(tree), tuple([_take_arrays(child, arrays) for child in tree])
+        return type(tree), tuple([_take_arrays(child, arrays, leaves) for child in tree])
     if isinstance(tree, dict):
-        return dict, tuple([_take_arrays(child, arrays) for child in tree.values()]), tuple(tree)
+        children = [_take_arrays(child, arrays, leaves) for child in tree.values()]
+        return dict, tuple(children), tuple(tree)
     if isinstance(tree, _STATIC):
         return type(tree), tree, repr(tree)  # 0.0 equals -0.0, but their traces may differ
     raise TypeError(

@@ -39,6 +39,14 @@ class Projection(NamedTuple):
     activation: Activation = "none"
 
 
+class Norm(NamedTuple):
+    """The arguments of `layer_norm` after its input."""
+
+    weight: mx.array | None
+    bias: mx.array | None
+    eps: float
+
+
 class KeysValues(NamedTuple):
     """Keys and values to attend to, in a layout known only to the backend that made them."""
 

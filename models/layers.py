@@ -10,7 +10,7 @@ from mlx.nn.layers.base import Module
 from numpy.typing import NDArray
 
 from runner.backends.base import Backend
-from runner.backends.types import Activation, Projection
+from runner.backends.types import Activation, Norm, Projection
 from runner.errors import UsageError
 from runner.weights.quantize import Tensor, dense
 
@@ -69,6 +69,12 @@ class Linear(Layer):
     ) -> mx.array:
         return self.backend.linear(x, self.projection, gate, residual)
 
+    def sparse(
+        self, x: mx.array, gate: mx.array | None = None, residual: mx.array | None = None
+    ) -> mx.array:
+        """The same, for an input that is mostly zeros."""
+        return self.backend.sparse_linear(x, self.projection, gate, residual)
+
 
 def grouped_linear(layers: Sequence[Linear], inputs: Sequence[mx.array]) -> list[mx.array]:
     """Each layer on its own input, in one launch where the backend can."""
@@ -111,7 +117,15 @@ class LayerNorm(Layer):
         self.eps = eps
 
     def __call__(self, x: mx.array) -> mx.array:
-        return self.backend.layer_norm(x, self.weight, self.bias, self.eps)
+        return self.backend.layer_norm(x, *self.norm)
+
+    @property
+    def norm(self) -> Norm:
+        return Norm(self.weight, self.bias, self.eps)
+
+    def then(self, x: mx.array, *layers: Linear) -> list[mx.array]:
+        """Each layer on the normalised input, fused where the backend can."""
+        return self.backend.normed_linears(x, self.norm, [layer.projection for layer in layers])
 
 
 class Embedding(Layer):

@@ -1,40 +1,48 @@
-"""Time our decoding loops on the GPU beside transformers and the `rwkv` package.
+"""Time RWKV and Whisper on the GPU, in turns with tuned PyTorch baselines.
 
-Weights are random and full-size. Each figure is the median of warmed-up runs. The peers need
-PyTorch with CUDA, and nvcc for the `rwkv` package's kernel; `--alone` leaves them out.
+Weights are random and full-size. Each figure is the median of warmed-up runs. The baselines need
+PyTorch with CUDA, and are first checked against our logits; `--alone` leaves them out.
 """
 
 import argparse
 import contextlib
-import os
+import io
+import itertools
+import shutil
 import statistics
 import sys
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import mlx.core as mx
 import numpy as np
 
 import runner
+from runner import cli
 from runner.backends import open_backend
-from runner.models.builder import Builder
-from runner.models.whisper.network import WhisperNetwork
-from runner.models.whisper.rows import DecoderRows
-from runner.models.whisper.rules import Rules
-from runner.models.whisper.search import Search, sample
-from runner.models.whisper.vocabulary import Vocabulary
+from runner.engine.sampler import Sampling
+from runner.engine.whisper import DecodingRequest, EncodedWindow, WhisperEngine
+from runner.models.whisper.network import sinusoids
+from runner.speech.model import WhisperModel
+from runner.text.model import RwkvModel
 from runner.weights.checkpoint import Checkpoint
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from support.checkpoints import whisper_tokenizer
-from support.random_weights import random_rwkv, random_whisper
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "tests"))
+from support.checkpoints import whisper_tokenizer  # noqa: E402
+from support.random_weights import random_rwkv, random_whisper  # noqa: E402
 
-TOKENS, PROMPT = 100, 4096
-RANKS = {16: 96, 8: 64, 24: 256}  # the test model's low ranks, and RWKV-7 1.5B's
+TOKENS, PROMPT, HOUR = 100, 4096, 3600
+# Blocks; then the width, the channel mix's, heads, and the ranks of w and a, of v, and of the gate.
+RWKV_SIZES = {
+    "1.5B": (24, 2048, 8192, 32, 96, 64, 256),
+    "7.2B": (32, 4096, 16384, 64, 128, 96, 480),
+}
 RANDOM = np.random.default_rng(0)
-POOL = RANDOM.standard_normal(2**22, np.float32)
+POOL = RANDOM.standard_normal(2**22 + 1, np.float32)
 
 
 def enlarge(small, sizes, depths):
@@ -44,7 +52,7 @@ def enlarge(small, sizes, depths):
         shape = [sizes.get(size, size) for size in tensor.shape]
         if tensor.ndim > 1 and min(shape[:2]) > 32:
             spread = 0.5 * (shape[1] if name.endswith("weight") else shape[0]) ** -0.5
-            tensor = POOL * spread
+            tensor = np.roll(POOL, RANDOM.integers(len(POOL))) * spread
         tensor = np.resize(tensor.astype(np.float16), shape)
         depth = next((depth for stem, depth in depths.items() if name.startswith(stem)), 1)
         for block in range(1 if ".ln0." in name else depth):
@@ -58,164 +66,199 @@ def timed(work):
     return time.perf_counter() - began
 
 
-def median(work, runs=5):
-    """The median time, and how much longer the first run took."""
-    first = timed(work)
-    usual = statistics.median(timed(work) for _ in range(runs))
-    return usual, first - usual
+def in_turns(works, runs=5):
+    """For each, the median of its times, and how much longer its first run took."""
+    rounds = [[timed(work) for work in works] for _ in range(1 + runs)]
+    medians = [statistics.median(times[1:]) for times in zip(*rounds, strict=True)]
+    return medians, [first - usual for first, usual in zip(rounds[0], medians, strict=True)]
 
 
 def report(what, figure):
-    print(f"{what:<52} {figure}", flush=True)
+    print(f"{what:<48} {figure}", flush=True)
 
 
-def copy_rate():
-    """Bytes a second, read plus written: what this card's memory can do."""
-    source = mx.ones(2**28)
-    seconds, _ = median(lambda: mx.eval([source + step for step in range(4)]))
-    return 8 * source.nbytes / seconds
+def compared(medians, show):
+    """Our figure, then any baseline's and how many times as fast we are."""
+    ours, *others = medians
+    return show(ours) + "".join(f"; PyTorch {show(each)} ({each / ours:.2f}x)" for each in others)
 
 
-def rwkv_weights():
-    sizes = {128: 2048, 256: 8192, 2: 32, 300: 65536, **RANKS}
-    return enlarge(random_rwkv("7", layers=1, vocabulary=300), sizes, {"blocks.": 24})
+def require_same_model(ours, theirs):
+    if not np.linalg.norm(np.array(ours) - theirs) < 0.05 * np.linalg.norm(theirs):
+        sys.exit("the baseline's logits are not ours")
 
 
-def bench_rwkv(backend, tensors):
-    model = runner.Rwkv(Checkpoint("random", tensors), backend)
+def rwkv_weights(size, sparse):
+    """Half of a random channel mix's squared ReLUs are zero, and seven in eight of a trained one's.
+
+    If `sparse`, its inputs get a mean of 1 and its keys a negative one, to match.
+    """
+    depth, *sizes = RWKV_SIZES[size]
+    sizes = dict(zip((128, 256, 2, 16, 8, 24), sizes, strict=True)) | {300: 65536}
+    tensors = enlarge(random_rwkv("7", layers=1, vocabulary=300), sizes, {"blocks.": depth})
+    if sparse:
+        key = tensors["blocks.0.ffn.key.weight"]
+        key, bias = key - np.float16(0.79 / key.shape[1]), np.ones(key.shape[1], np.float16)
+        for block in range(depth):
+            tensors[f"blocks.{block}.ffn.key.weight"], tensors[f"blocks.{block}.ln2.bias"] = (
+                key,
+                bias,
+            )
+    return tensors
+
+
+def share_of_zeros(network):
+    """In the channel mixes' hidden layers, on some random tokens."""
+    backend, shares = network.backend, []
+
+    def counting(x, *arguments):
+        shares.append((np.array(x.astype(mx.float32)) == 0).mean())
+        return backend.linear(x, *arguments)
+
+    copy = network.rebound(lambda _: backend)  # which has compiled nothing yet
+    with patch.multiple(backend, sparse_linear=counting, compile=lambda function: function):
+        copy(RANDOM.integers(1, 65000, (1, PROMPT // 16)), network.new_state())
+    return np.mean(shares)
+
+
+def bench_rwkv(backend, options, baselines):
+    tensors = rwkv_weights(options.size, not options.dense)
+    loaded = RwkvModel(Checkpoint("random", tensors), backend)
+    model, name = runner.Rwkv(loaded), f"RWKV-7 {options.size}"
     prompt = RANDOM.integers(1, 65000, PROMPT + 1).tolist()
 
     def generation(ids, tokens, temperature=0):
         return model.generate(ids, max_tokens=tokens, temperature=temperature, ignore_eos=True)
 
-    prefill, first_prefill = median(lambda: generation(prompt, 0).read())
-    decode, first_decode = median(lambda: generation([1], 2 * TOKENS).read())
-    sampled, first_sampled = median(lambda: generation([1], TOKENS, 1).read(), 3)
-    batch, _ = median(
-        lambda: list(model.batch((generation([1], TOKENS) for _ in range(16)), 16)), 3
-    )
-    report("RWKV-7 1.5B prefill", f"{PROMPT / prefill:.0f} tokens/s")
-    report("RWKV-7 1.5B decode", f"{2 * TOKENS / decode:.0f} tokens/s")
-    report("RWKV-7 1.5B decode, sampled with top-p", f"{TOKENS / sampled:.0f} tokens/s")
-    report("RWKV-7 1.5B decode, batch of 16", f"{16 * TOKENS / batch:.0f} tokens/s")
-    report("RWKV first-run compile time", f"{first_prefill + first_decode + first_sampled:.1f} s")
-    if not backend.bits:
-        size = sum(tensor.size for name, tensor in tensors.items() if name != "emb.weight")
-        rate, limit = size * backend.dtype.size * 2 * TOKENS / decode, copy_rate()
-        share = f"{rate / 1e9:.0f} of {limit / 1e9:.0f} GB/s ({rate / limit:.0%})"
-        report("RWKV-7 1.5B decode, memory bandwidth", share)
+    def decode(rows, temperature=0):
+        generations = [generation([1 + row], 2 * TOKENS, temperature) for row in range(rows)]
+        done = [generations[0].read()] if rows == 1 else list(model.batch(generations, rows))
+        assert len(done) == rows and len(generations[-1].tokens) == 2 * TOKENS
+
+    works = [lambda: generation(prompt, 0).read(), partial(decode, 1, 1)]
+    (prefill, sampled), extra = in_turns(works, 3)
+    report(f"{name}, compiling at first use", f"{sum(extra):.1f} s")
+    report(f"{name}, zeros in the channel mix", f"{share_of_zeros(loaded.network):.0%}")
+    report(f"{name}, prefill", f"{PROMPT / prefill:,.0f} tokens/s")
+    report(f"{name}, one row sampled with top-p", f"{2 * TOKENS / sampled:,.0f} tokens/s")
+    peer = baselines and baselines.Rwkv7(tensors)
+    for rows in options.rows:
+        works = [partial(decode, rows)]
+        if peer:
+            theirs, network = peer.decoder(rows), loaded.network
+            require_same_model(network.logits(network([[1]], network.new_state())[0]), theirs(1, 1))
+            works.append(partial(theirs, 1, 2 * TOKENS))
+        medians, _ = in_turns(works, 3)
+        rate = lambda seconds, rows=rows: f"{rows * 2 * TOKENS / seconds:,.0f} tokens/s"  # noqa: E731
+        report(f"{name}, greedy, rows: {rows}", compared(medians, rate))
 
 
-def bench_rwkv_package(tensors, folder):
-    os.environ.update(RWKV_V7_ON="1", RWKV_JIT_ON="1", RWKV_CUDA_ON="1")
-    import torch
-
-    torch.save({name: torch.from_numpy(value) for name, value in tensors.items()}, folder / "m.pth")
-    with contextlib.redirect_stdout(sys.stderr):
-        from rwkv.model import RWKV
-
-        model = RWKV(str(folder / "m"), "cuda fp16")
-    prompt = RANDOM.integers(1, 65000, PROMPT).tolist()
-
-    def decode():
-        token, state = 1, None
-        for _ in range(TOKENS // 2):
-            logits, state = model.forward([token], state)
-            token = logits.argmax().item()
-
-    prefill, _ = median(lambda: model.forward(prompt, None)[0].argmax().item())
-    report("rwkv package prefill", f"{PROMPT / prefill:.0f} tokens/s")
-    report("rwkv package decode", f"{TOKENS // 2 / median(decode, 3)[0]:.0f} tokens/s")
-
-
-def our_whisper(backend, folder):
+def turbo_weights():
     small = random_whisper(layers=1, mel_bins=80, vocabulary=1864)
     sizes = {128: 1280, 512: 5120, 80: 128, 1864: 51866}
-    large = enlarge(small, sizes, {"encoder.blocks.": 32, "decoder.blocks.": 4})
-    tensors = {
+    tensors = enlarge(small, sizes, {"encoder.blocks.": 32, "decoder.blocks.": 4})
+    return tensors | {"encoder.positional_embedding": sinusoids(1500, 1280).astype(np.float16)}
+
+
+def load_turbo(tensors, backend, folder):
+    ours = {
         name.replace("mlp.0", "mlp1").replace("mlp.2", "mlp2"): (
             tensor.swapaxes(1, 2) if tensor.ndim == 3 else tensor
         )
-        for name, tensor in large.items()
+        for name, tensor in tensors.items()
     }
-    network = WhisperNetwork(Builder(tensors, backend))
     (folder / "tokenizer.json").write_bytes(whisper_tokenizer(51866))
-    vocabulary = Vocabulary(folder / "tokenizer.json", 51866)
-    vocabulary.suppressed.append(vocabulary.end)
-    rules = Rules(vocabulary, backend.xp)
-
-    def transcribe(mel):
-        audio = network.decoder.listen(network.encoder(mel))
-        rows = DecoderRows(network.decoder, audio, range(len(mel)))
-        stream = rows.feed(np.full((len(mel), 3), vocabulary.start))
-        search = Search(rows, rules, rules.begin([0] * len(mel)), TOKENS, cut_loops=False)
-        found = sample(search, stream, 0, [[0]] * len(mel))
-        assert all(len(hypothesis.tokens) == TOKENS for hypothesis in found)
-
-    return transcribe
+    return WhisperModel(Checkpoint("random", ours, tokenizer=folder / "tokenizer.json"), backend)
 
 
-def transformers_whisper():
-    """A bare greedy loop, which is quicker than `generate`: no logit rules, and no host read."""
-    import torch
-    from transformers import WhisperConfig, WhisperForConditionalGeneration
+def bench_whisper(backend, options, baselines, folder):
+    tensors = turbo_weights()
+    model, peer = load_turbo(tensors, backend, folder), baselines and baselines.Whisper(tensors)
+    prompt = model.tokenizer.sot_sequence("en", "transcribe")
+    sampling = Sampling(processors={model.timestamp_rules: 0}, logprobs=True)
 
-    halves = {"attention_heads": 20, "ffn_dim": 5120}
-    config = WhisperConfig(
-        vocab_size=51866,
-        num_mel_bins=128,
-        d_model=1280,
-        encoder_layers=32,
-        decoder_layers=4,
-        attn_implementation="sdpa",
-        **{f"{half}_{key}": n for half in ("encoder", "decoder") for key, n in halves.items()},
-    )
-    with torch.device("cuda"):
-        model = WhisperForConditionalGeneration(config).half().eval()
+    def transcribe(mels, prompt=prompt, tokens=TOKENS):
+        """No token is eot, so each window is decoded to the limit."""
+        requests = [
+            DecodingRequest(EncodedWindow(mel), prompt, tokens, sampling, -1) for mel in mels
+        ]
+        logits = []
+        requests[0].report_logits(range(tokens == 1), logits.append)
+        WhisperEngine(model.network, len(mels), len(mels)).run(*requests)
+        assert all(len(request.tokens) == tokens for request in requests)
+        return logits
 
-    @torch.inference_mode()
-    def transcribe(mel):
-        heard = model.model.encoder(torch.from_numpy(mel).cuda().half().mT)
-        ids, cache = torch.ones((len(mel), 3), dtype=torch.long, device="cuda"), None
-        for _ in range(TOKENS):
-            step = model(encoder_outputs=heard, decoder_input_ids=ids, past_key_values=cache)
-            ids, cache = step.logits[:, -1:].argmax(-1), step.past_key_values
-        torch.cuda.synchronize()
+    for windows in options.windows:
+        mels = RANDOM.uniform(-1, 1, (windows, 3000, 128)).astype(np.float32)
+        works = [partial(transcribe, mels)]
+        if peer:
+            theirs = peer.transcriber(windows, TOKENS)
+            works.append(partial(theirs, mels, prompt[0]))
+        medians, extra = in_turns(works, 7)
+        if peer:
+            require_same_model(transcribe(mels, prompt[:1], 1)[0], theirs(mels, prompt[0], 1))
+        figure = compared(medians, lambda seconds: f"{seconds * 1e3:.0f} ms")
+        report(f"Turbo, {TOKENS} tokens, windows: {windows}", f"{figure}; first +{extra[0]:.1f} s")
 
-    return transcribe
 
+def bench_command(backend, options, folder):
+    """An hour of the recording over and over, as one WAV and as a folder of MP3s."""
+    import soundfile
+    import soxr
 
-def bench_whisper(contenders):
-    """In turns: one window's time is mostly the host's, whose speed drifts."""
-    for windows in (1, 16):
-        mel = RANDOM.uniform(-1, 1, (windows, 3000, 128)).astype(np.float32)
-        works = {name: partial(transcribe, mel) for name, transcribe in contenders.items()}
-        rounds = [{name: timed(work) for name, work in works.items()} for _ in range(10)]
-        for name in works:
-            first, *times = (1e3 * each[name] for each in rounds)
-            usual = statistics.median(times)
-            figure = f"{usual:.0f} ms ({min(times):.0f} to {max(times):.0f}), first {first:.0f}"
-            report(f"Whisper turbo, {windows} x {TOKENS} tokens, {name}", figure)
+    model = load_turbo(turbo_weights(), backend, folder)
+    samples, rate = soundfile.read(options.recording, dtype="float32")
+    speech = np.resize(soxr.resample(samples, rate, 16000), 16000 * HOUR)
+    soundfile.write(folder / "hour.wav", speech, 16000)
+    part = soxr.resample(speech[: 16000 * HOUR // 30], 16000, 44100)
+    soundfile.write(folder / "part.mp3", np.stack([part, part], axis=1), 44100)
+    (folder / "mp3").mkdir()
+    for index in range(30):
+        shutil.copy(folder / "part.mp3", folder / "mp3" / f"{index}.mp3")
+    zero, accept = model.tokenizer.timestamp_begin, DecodingRequest.accept
+    script = [zero, *range(300, 297 + TOKENS), zero + 1500, model.tokenizer.eot]
+
+    def accept_scripted(request, token, logprob):
+        """The card does all its work, but the transcript is as a trained model's would be."""
+        accept(request, script[len(request.tokens)], -0.1)
+
+    def command(source, runs=itertools.count()):  # noqa: B008
+        arguments = [source, "--language", "en", "--output-dir", folder / f"out{next(runs)}"]
+        with contextlib.redirect_stderr(io.StringIO()) as errors:
+            assert cli.run(["whisper", *map(str, arguments)]) == 0, errors.getvalue()
+
+    with (
+        patch.object(WhisperModel, "load", return_value=model),
+        patch.object(DecodingRequest, "accept", accept_scripted),
+    ):
+        medians, _ = in_turns([partial(command, folder / name) for name in ("hour.wav", "mp3")], 2)
+    for what, seconds in zip(("an hour of WAV", "an hour in 30 MP3s"), medians, strict=True):
+        report(f"Turbo, the whole command, {what}", f"{HOUR / seconds:,.0f} times real time")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", choices=["rwkv", "whisper"])
+    parser.add_argument("--only", choices=["rwkv", "whisper", "command"])
     parser.add_argument("--precision", default="auto")
-    parser.add_argument("--alone", action="store_true", help="leave the peers out")
+    parser.add_argument("--size", choices=RWKV_SIZES, default="1.5B")
+    parser.add_argument("--dense", action="store_true", help="leave RWKV's weights plainly random")
+    parser.add_argument("--rows", type=int, nargs="*", default=[1, 16, 128, 512])
+    parser.add_argument("--windows", type=int, nargs="*", default=[1, 16, 64])
+    parser.add_argument("--recording", default=ROOT / "samples" / "hello.wav", help="mono speech")
+    parser.add_argument("--alone", action="store_true", help="leave the baselines out")
     options = parser.parse_args()
     backend = open_backend("metal" if sys.platform == "darwin" else "cuda", options.precision)
     report(backend.find_device(), f"{backend.name}, {backend.precision}, MLX {mx.__version__}")
+    baselines = None
+    if not options.alone:
+        import gpu_baselines as baselines
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        tensors = None if options.only == "whisper" else rwkv_weights()
-        if tensors:
-            bench_rwkv(backend, tensors)
-        if options.only != "rwkv":
-            peers = {} if options.alone else {"transformers": transformers_whisper()}
-            bench_whisper({"runner": our_whisper(backend, folder)} | peers)
-        if tensors and not options.alone:
-            bench_rwkv_package(tensors, folder)
+        if options.only in (None, "whisper"):
+            bench_whisper(backend, options, baselines, Path(scratch))
+        if options.only in (None, "rwkv"):
+            bench_rwkv(backend, options, baselines)
+        if options.only in (None, "command"):
+            bench_command(backend, options, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from runner.backends import host
 from runner.backends.base import Backend
 from runner.backends.types import (
     Activation,
-    Graph,
+    Norm,
     Projection,
     Wkv4Weights,
     Wkv6Inputs,
@@ -20,7 +20,7 @@ from runner.backends.types import (
 
 HEADS, HEAD_SIZE = 2, 64
 WIDTH = HEADS * HEAD_SIZE
-SEQUENCE = (2, 19, WIDTH)  # more rows than are few, and more tokens than a tile
+SEQUENCE = (2, 35, WIDTH)  # more rows than our products take, and more tokens than a tile
 # Of the largest value. These catch a broken kernel; the test suite measures rounding.
 TOLERANCES = {mx.float32: 1e-4, mx.float16: 5e-3, mx.bfloat16: 4e-2}
 
@@ -55,117 +55,120 @@ class _Problem:
         table = self.backend.pack_table(self.random.normal(size=(5, WIDTH)))
         return [self.backend.embed(table, np.array([[4, 0, 3]], np.int32))]
 
-    def linear(self) -> Sequence[mx.array]:
+    def shifted_linears(self) -> Sequence[mx.array]:
         group = [self.projection("tanh"), self.projection("gelu"), self.projection("silu", True)]
-        return self.backend.linears([self.draw(1, 1, WIDTH) for _ in group], group)
+        x, previous, mixes = self.draw(1, 1, WIDTH), self.draw(1, WIDTH), [self.draw(WIDTH)] * 2
+        norm, layers = (
+            Norm(self.draw(WIDTH), self.draw(WIDTH), 1e-5),
+            [*zip((0, 1, 0), group, strict=True)],
+        )
+        outputs, last = self.backend.shifted_linears(x, norm, previous, mixes, layers)
+        return [*outputs, last]
+
+    def linear_of_few_rows(self) -> Sequence[mx.array]:
+        x, extra = self.draw(11, WIDTH), self.draw(11, 21)
+        return [self.backend.linear(x, self.projection("silu"), extra, extra)]
+
+    def sparse_linear(self) -> Sequence[mx.array]:
+        x = mx.array(np.maximum(self.random.uniform(-2, 1, (2, WIDTH)), 0).astype(np.float32))
+        projection = self.projection("none", shape=(32, WIDTH))
+        return [self.backend.sparse_linear(x, projection, residual=self.draw(2, 32))]
 
     def epilogue(self) -> Sequence[mx.array]:
         x, extra = self.draw(*SEQUENCE), self.draw(*SEQUENCE[:2], 21)
         return [self.backend.linear(x, self.projection("relu2"), extra, extra)]
 
     def layer_norm(self) -> Sequence[mx.array]:
-        x, weight, bias = self.draw(*SEQUENCE), self.draw(WIDTH), self.draw(WIDTH)
-        return [self.backend.layer_norm(x, weight, bias, 1e-5)]
+        x, norm = self.draw(*SEQUENCE), Norm(self.draw(WIDTH), self.draw(WIDTH), 1e-5)
+        return [self.backend.layer_norm(x, *norm)]
 
     def attention(self) -> Sequence[mx.array]:
-        source = self.backend.keys_values(self.draw(2, 70, WIDTH), self.draw(2, 70, WIDTH), HEADS)
-        return [self.backend.attention(self.draw(3, 1, WIDTH), source, mx.array([1, 0, 1]))]
-
-    def cached_attention(self) -> Sequence[mx.array]:
-        cache = self.backend.new_cache(8, WIDTH)
+        backend, cache = self.backend, self.backend.new_cache(8, WIDTH)
+        pool = backend.new_keys_values(3, 70, WIDTH, HEADS)
+        pool = backend.store_keys_values(pool, 1, self.draw(2, 70, WIDTH), self.draw(2, 70, WIDTH))
+        attended = backend.attention(self.draw(3, 1, WIDTH), pool, mx.array([1, 2, 1]))
         slots = mx.array([[0, 2, 4, 6], [1, 3, 5, 7]])
-        for start in (0, 2):
+        for start in (0, 2):  # the second call must wait for the first one's write
             queries, keys, values = (self.draw(2, 2, WIDTH) for _ in range(3))
-            answers, cache = self.backend.cached_attention(
+            answers, cache = backend.cached_attention(
                 queries, keys, values, HEADS, cache, slots, mx.array([start] * 2)
             )
-        return [answers]  # the second call's, which must wait for the first one's write
+        return [attended, answers]
 
     def token_shift(self) -> Sequence[mx.array]:
         mixes = [self.draw(WIDTH), self.draw(*SEQUENCE)]
         mixed, last = self.backend.token_shift(self.draw(*SEQUENCE), self.draw(2, WIDTH), mixes)
         return [*mixed, last]
 
+    def sample(self) -> Sequence[mx.array]:
+        options = [(0, 1, 0, 0, 0, -1), (0.7, 0.6, 0, 0, 0.4, -1), (2, 1, 9, 0.1, 0.8, -1)]
+        xp, logits = self.backend.xp, self.backend.for_sampling(self.draw(3, 300, low=-9))
+        results = self.backend.sample(logits, xp.array(options, xp.float32), logprobs=True)
+        return [mx.array(part) for part in results if part is not None]
+
     def wkv4(self) -> Sequence[mx.array]:
         r, k, v = (self.draw(*SEQUENCE) for _ in range(3))
         weights = Wkv4Weights(self.draw(WIDTH), self.draw(WIDTH))
         return self.backend.wkv4(r, k, v, weights, self.draw(2, 3, WIDTH, low=0.5))
 
-    def wkv6(self) -> Sequence[mx.array]:
-        inputs = Wkv6Inputs(*(self.draw(*SEQUENCE) for _ in Wkv6Inputs._fields))
-        weights = Wkv6Weights(*(self.draw(WIDTH) for _ in Wkv6Weights._fields))
-        return self.backend.wkv6(inputs, weights, self.draw(2, HEADS, HEAD_SIZE, HEAD_SIZE))
+    def wkv_sequence(self, shape: tuple[int, ...] = SEQUENCE) -> Sequence[mx.array]:
+        state = self.draw(2, HEADS, HEAD_SIZE, HEAD_SIZE)
+        inputs = [self.draw(*shape, low=0) for _ in Wkv7Inputs._fields]
+        weights = [self.draw(WIDTH) for _ in Wkv7Weights._fields]
+        sixth = self.backend.wkv6(Wkv6Inputs(*inputs[:5]), Wkv6Weights(*weights[:3]), state)
+        return [*sixth, *self.backend.wkv7(Wkv7Inputs(*inputs), Wkv7Weights(*weights), state)]
 
-    def wkv7(self) -> Sequence[mx.array]:
-        inputs = Wkv7Inputs(*(self.draw(*SEQUENCE, low=0) for _ in Wkv7Inputs._fields))
+    def wkv_token(self) -> Sequence[mx.array]:
+        r, k, v, v_first = (self.draw(1, 1, WIDTH) for _ in range(4))
+        w, a, gate, v_mix = (self.draw(1, 1, 24) for _ in range(4))
+        inputs = Wkv7Inputs(r, w, k, v, a, gate, v_first, v_mix)
+        expansions = [self.projection("sigmoid", True, (WIDTH, 24)) for _ in range(4)]
         weights = Wkv7Weights(*(self.draw(WIDTH) for _ in Wkv7Weights._fields))
-        return self.backend.wkv7(inputs, weights, self.draw(2, HEADS, HEAD_SIZE, HEAD_SIZE))
-
-    def _shifted_linears(self, projections: Sequence[Projection]) -> Graph:
-        backend = self.backend
-        weight, bias, *mixes = (self.draw(WIDTH) for _ in range(2 + len(projections)))
-
-        def graph(x: mx.array, previous: mx.array) -> list[mx.array]:
-            normed = backend.layer_norm(x, weight, bias, 1e-5)
-            mixed, last = backend.token_shift(normed, previous, mixes)
-            return [*backend.linears(mixed, projections), last]
-
-        return graph
-
-    def normed_linear(self) -> Sequence[mx.array]:
-        graph = self._shifted_linears([self.projection("relu2"), self.projection("none")])
-        return self.backend.compile(graph)(self.draw(1, 1, WIDTH), self.draw(1, WIDTH))
-
-    def expanding_wkv7(self) -> Sequence[mx.array]:
-        wide = [self.projection("none", False, (WIDTH, WIDTH)) for _ in range(3)]
-        down = [self.projection("tanh", True, (24, WIDTH)) for _ in range(4)]
-        up = [self.projection("sigmoid", True, (WIDTH, 24)) for _ in range(4)]
-        project = self._shifted_linears(wide + down)
-        weights = Wkv7Weights(*(self.draw(WIDTH) for _ in Wkv7Weights._fields))
-
-        def graph(x: mx.array, previous: mx.array, state: mx.array) -> list[mx.array]:
-            r, k, v, *narrow, _ = project(x, previous)
-            w, a, gate, v_mix = self.backend.linears(narrow, up)
-            return [*self.backend.wkv7(Wkv7Inputs(r, w, k, v, a, gate, x, v_mix), weights, state)]
-
         state = self.draw(1, HEADS, HEAD_SIZE, HEAD_SIZE)
-        return self.backend.compile(graph)(self.draw(1, 1, WIDTH), self.draw(1, WIDTH), state)
+        expanded = self.backend.low_rank_wkv7(inputs, expansions, weights, state)
+        return [*expanded, *self.wkv_sequence((2, 1, WIDTH))]
 
 
-CHECKS: dict[str, Callable[[_Problem], Sequence[mx.array]]] = {
-    check.__name__: check
-    for check in (
-        _Problem.embed,
-        _Problem.linear,
-        _Problem.epilogue,
-        _Problem.layer_norm,
-        _Problem.attention,
-        _Problem.cached_attention,
-        _Problem.token_shift,
-        _Problem.wkv4,
-        _Problem.wkv6,
-        _Problem.wkv7,
-        _Problem.normed_linear,
-        _Problem.expanding_wkv7,
-    )
+Check = Callable[[_Problem], Sequence[mx.array]]
+# For each kernel, a problem that launches it.
+CHECKS: dict[str, Check] = {
+    "attention": _Problem.attention,
+    "embed": _Problem.embed,
+    "epilogue": _Problem.epilogue,
+    "gemv": _Problem.shifted_linears,
+    "head_norm": _Problem.wkv_sequence,
+    "layer_norm": _Problem.layer_norm,
+    "mma_linear": _Problem.linear_of_few_rows,
+    "sample": _Problem.sample,
+    "sparse_linear": _Problem.sparse_linear,
+    "store_items": _Problem.attention,
+    "token_shift": _Problem.token_shift,
+    "wkv4": _Problem.wkv4,
+    "wkv_scan": _Problem.wkv_sequence,
+    "wkv_step": _Problem.wkv_token,
 }
 
 
-def _solve(kernel: str, backend: Backend) -> list[np.ndarray]:
+def _solve(check: Check, backend: Backend) -> list[np.ndarray]:
     with backend.active():
-        return [np.array(part.astype(mx.float32)) for part in CHECKS[kernel](_Problem(backend))]
+        return [np.array(part.astype(mx.float32)) for part in check(_Problem(backend))]
 
 
-def find_fault(kernel: str, backend: Backend) -> str | None:
+def find_fault(check: Check, backend: Backend) -> str | None:
     """What is wrong with the backend's kernel, if anything."""
-    expected = _solve(kernel, _Reference(backend.precision if backend.bits else "float32"))
+    expected = _solve(check, _Reference(backend.precision if backend.bits else "float32"))
     try:
-        found = _solve(kernel, backend)
+        found = _solve(check, backend)
     except (RuntimeError, ValueError, OSError) as error:
-        lines = str(error).splitlines() or [type(error).__name__]
-        return f"did not run ({next((line for line in lines if 'error' in line), lines[0])})"
+        return f"did not run ({describe(error)})"
     for ours, plain in zip(found, expected, strict=True):
         miss = np.abs(ours - plain).max() / np.abs(plain).max()
         if not miss <= TOLERANCES[backend.dtype]:
             return f"differs from its plain definition by {miss:.1e}"
     return None
+
+
+def describe(error: Exception) -> str:
+    """The line of a compiler's complaint that says most."""
+    lines = str(error).splitlines() or [type(error).__name__]
+    return next((line for line in lines if "error" in line), lines[0])

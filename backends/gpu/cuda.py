@@ -1,24 +1,44 @@
-"""NVIDIA GPUs."""
+"""NVIDIA GPUs: tensor cores from a few rows up, sparse inputs, and decoding steps that replay."""
 
-import ctypes
 import os
 import sys
-from functools import cache
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
 import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
 
-from runner.backends.gpu.launch import Launch, Program, read_source
-from runner.backends.gpu.merging import Gpu
+from runner.backends.gpu import cublas, nvrtc, recording
+from runner.backends.gpu.backend import Gpu
+from runner.backends.gpu.driver import driver
+from runner.backends.gpu.kernels import attention, linear
+from runner.backends.gpu.launch import Launch, Program, count_rows
+from runner.backends.gpu.replay import ReplayedStep, Replayer
+from runner.backends.gpu.slots import Device
+from runner.backends.gpu.stock import GpuMatrix
+from runner.backends.step import Step, StepFunction
+from runner.backends.types import KeysValues, Matrix, Projection
 from runner.errors import BackendError
 
-# Or MLX raises once it has seen 800 different graphs, as a long-lived process will.
-os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
+MAX_MMA_ROWS = 32  # cuBLAS is faster for more
+LOW_RANK = 512  # a matrix with a side this short is too little work for a launch of its own
+MIN_VOCABULARY = 1 << 15  # outputs; no other layer has so many
 
 
 class Cuda(Gpu):
     name = "cuda"
     memory_entry = "total_memory"
-    few_rows = 32
+    max_threads = 1024
+    max_queries = 448  # all of a decoder's
+    max_expanding_rows = 0  # a replayed launch of their own costs the low ranks less
+    batch_rows = 64
+
+    def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
+        # Or MLX raises once it has seen 800 different graphs, as a long-lived process will.
+        os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
+        super().__init__(precision, threads)
 
     @classmethod
     def find_device(cls) -> str:
@@ -30,67 +50,135 @@ class Cuda(Gpu):
             raise BackendError("no NVIDIA GPU is visible")
         return str(mx.device_info(mx.Device(mx.gpu))["device_name"])
 
-    def settle(self, array: mx.array) -> mx.array:
-        # What the host writes is in managed memory, whose pages move between host and card.
-        copied = array + 0
-        mx.eval(copied)  # while `array` lives, so that its memory is not reused for the result
-        return copied
+    @cached_property
+    def has_tensor_cores(self) -> bool:
+        """Of the kind that mma_linear.h uses, for this precision."""
+        return self.dtype != mx.float32 and nvrtc.compute_capability() >= 80
+
+    @cached_property
+    def driver(self) -> Device:
+        return driver()
+
+    @cached_property
+    def replayer(self) -> Replayer:
+        return Replayer(self.driver)
+
+    # Running
+
+    def build(self, launch: Launch, program: Program) -> None:
+        nvrtc.machine_code(program)
 
     def launch(self, launch: Launch) -> list[mx.array]:
-        # MLX's `cuda_kernel` parses its large headers for every kernel, at about 2 s each.
-        return mx.fast.precompiled_cuda_kernel(
-            name=launch.kernel,
-            compiled_source=_build(launch.program()),
-            inputs=list(launch.inputs.values()),
-            scalars=list(launch.sizes.values()),
-            ensure_row_contiguous=True,
-            **launch.layout(),
+        return self.driver.launch(launch)
+
+    def compile_step(self, function: StepFunction) -> Step:
+        step = super().compile_step(function)
+        return ReplayedStep(function, self.replayer, step) if self.uses_kernels else step
+
+    def to_device(self, values: NDArray[Any]) -> mx.array:
+        if not (values.size and self.uses_kernels):
+            return super().to_device(values)
+        values = values.astype(np.float32) if values.dtype == np.float64 else values
+        return self.driver.uploader(values, getattr(mx, values.dtype.name))
+
+    # Operations
+
+    def activation_type(self, x: mx.array) -> mx.Dtype:
+        return self.dtype if self.has_tensor_cores else super().activation_type(x)
+
+    def streams_one_row(self, x: mx.array, projections: Sequence[Projection]) -> bool:
+        return not self.has_tensor_cores and super().streams_one_row(x, projections)
+
+    def kernel_linears(
+        self,
+        inputs: Sequence[mx.array],
+        projections: Sequence[Projection],
+        gate: mx.array | None = None,
+        residual: mx.array | None = None,
+    ) -> list[mx.array]:
+        rows = count_rows(inputs[0])
+        if self.streams_one_row(inputs[0], projections) or not all(
+            self._suits_mma(rows, each.matrix) for each in projections
+        ):
+            return super().kernel_linears(inputs, projections, gate, residual)
+        layers = []
+        for x, projection in zip(inputs, projections, strict=True):
+            # A feed-forward layer's many outputs are the next product's input, and need no more.
+            narrow = rows > MAX_MMA_ROWS or projection.activation in ("gelu", "relu2")
+            dtype = self.dtype if narrow and residual is None else mx.float32
+            own = x if x.dtype in (self.dtype, mx.float32) else x.astype(self.dtype)
+            layers.append(linear.Layer(own, projection, dtype))
+        return self.run_grouped(
+            layers, lambda group: linear.mma_linear(group, self.dtype, gate, residual)
         )
 
+    def _suits_mma(self, rows: int, matrix: Matrix) -> bool:
+        if not (self.has_tensor_cores and linear.fits(matrix)):
+            return False
+        # In a replayed step, cuBLAS is left the large dense matrices alone.
+        ours = matrix.bits is not None or min(matrix.outputs, matrix.inputs) <= LOW_RANK
+        return rows <= MAX_MMA_ROWS or (ours and recording.current() is not None)
 
-def source_of(program: Program) -> str:
-    return (
-        f"{program.header(read_source('cuda'))}"
-        f'extern "C" __global__ void __launch_bounds__(THREADS) {program.kernel}'
-        f"({program.parameters()}) {{\n{program.body('blockIdx.x', 'threadIdx.x')}}}\n"
-    )
+    def linears(
+        self, inputs: Sequence[mx.array], projections: Sequence[Projection]
+    ) -> list[mx.array]:
+        """Those that suit the tensor-core kernel share its launch, even if others do not."""
+        rows = count_rows(inputs[0]) if inputs[0].size else 0
+        suited = [n for n, each in enumerate(projections) if self._suits_mma(rows, each.matrix)]
+        if len(suited) in (0, len(projections)):
+            return super().linears(inputs, projections)
+        outputs = super().linears([inputs[n] for n in suited], [projections[n] for n in suited])
+        grouped = dict(zip(suited, outputs, strict=True))
+        return [
+            grouped[n] if n in grouped else self.linear(*pair)
+            for n, pair in enumerate(zip(inputs, projections, strict=True))
+        ]
 
+    def library_linear(
+        self, x: mx.array, projection: Projection, gate: mx.array | None, residual: mx.array | None
+    ) -> list[mx.array]:
+        matrix, bias, activation = projection
+        if not (recorder := recording.current()) or matrix.bits:
+            return super().library_linear(x, projection, gate, residual)
+        shape = (*x.shape[:-1], matrix.outputs)
+        bare = activation == "none" and bias is None and gate is None
+        adds = bare and residual is not None
+        # Logits are worth their float32.
+        dtype = self.dtype if residual is None and matrix.outputs < MIN_VOCABULARY else mx.float32
+        inputs = [x, matrix.arrays[0]]
+        if adds and residual is not None:
+            inputs.append(mx.broadcast_to(residual, shape).astype(dtype))
+        work = recording.Gemm(count_rows(x), matrix.outputs, matrix.inputs, self.dtype, dtype, adds)
+        workspace = (cublas.WORKSPACE_BYTES,), mx.uint8
+        product, _ = recorder.add(work, inputs, [(shape, dtype), workspace])
+        if bare:
+            return [product]
+        return self.run(linear.epilogue(product, 1.0, projection, gate, residual, dtype))
 
-@cache
-def _build(program: Program) -> bytes:
-    return compile_source(
-        source_of(program), str(mx.device_info(mx.Device(mx.gpu))["architecture"])
-    )
+    def sparse_linear(
+        self,
+        x: mx.array,
+        projection: Projection,
+        gate: mx.array | None = None,
+        residual: mx.array | None = None,
+    ) -> mx.array:
+        matrix = projection.matrix
+        assert isinstance(matrix, GpuMatrix), "the matrix was packed by another backend"
+        suits = x.size and count_rows(x) <= linear.MAX_SPARSE_ROWS and self.dtype != mx.float32
+        # The kernel reads a second copy of the weights, which only a card with room is given.
+        roomy = matrix.is_transposed or mx.get_active_memory() < self.memory() // 2
+        if suits and roomy and linear.fits_sparse(matrix):
+            layer = linear.Layer(x, projection, mx.float32)
+            if found := self.run(linear.sparse_linear(layer, matrix.transposed, gate, residual)):
+                return found[0]
+        return super().sparse_linear(x, projection, gate, residual)
 
-
-@cache
-def _nvrtc() -> ctypes.CDLL:
-    """NVIDIA's run-time compiler: the copy that MLX has loaded."""
-    try:
-        return ctypes.CDLL("libnvrtc.so.13", os.RTLD_NOLOAD)
-    except OSError:
-        return ctypes.CDLL("libnvrtc.so.12", os.RTLD_NOLOAD)
-
-
-def compile_source(source: str, architecture: str) -> bytes:
-    """Machine code for an architecture such as sm_90."""
-    nvrtc, program = _nvrtc(), ctypes.c_void_p()
-
-    def fetch(what: str) -> bytes:
-        size = ctypes.c_size_t()
-        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
-        buffer = ctypes.create_string_buffer(size.value)
-        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
-        return buffer.raw
-
-    if code := nvrtc.nvrtcCreateProgram(
-        ctypes.byref(program), source.encode(), None, 0, None, None
-    ):
-        raise RuntimeError(f"NVRTC error {code}")
-    try:
-        options = (ctypes.c_char_p * 1)(f"--gpu-architecture={architecture}".encode())
-        if nvrtc.nvrtcCompileProgram(program, len(options), options):
-            raise RuntimeError(fetch("ProgramLog").decode(errors="replace").rstrip("\0"))
-        return fetch("CUBIN")
-    finally:
-        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    def store_keys_values(
+        self, pool: KeysValues, item: int, keys: mx.array, values: mx.array
+    ) -> KeysValues:
+        """Truly in place, since graphs hold the pool's address."""
+        fits = keys.size and 0 <= item <= len(pool.keys) - len(keys)
+        if fits and (ticket := self.run(attention.store_items(pool, item, keys, values))):
+            mx.async_eval(ticket)  # type: ignore[no-untyped-call]  # before whatever reads it
+            return pool
+        return super().store_keys_values(pool, item, keys, values)

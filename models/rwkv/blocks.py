@@ -1,5 +1,6 @@
 """What the RWKV versions share: the channel mix, and the shape of a time mix."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import mlx.core as mx
@@ -8,10 +9,23 @@ from numpy.typing import NDArray
 
 from runner.backends.types import Activation
 from runner.models.builder import Builder
-from runner.models.layers import Layer, Linear
+from runner.models.layers import Layer, LayerNorm, Linear
 
 
-class TimeMix(Layer):
+class Mix(Layer):
+    """Half of a block: it normalises the residual stream, shifts tokens, and adds to the stream."""
+
+    mixes: list[mx.array]  # how far each input moves towards the previous token
+
+    def project(
+        self, x: mx.array, ln: LayerNorm, shift: mx.array, layers: Sequence[tuple[int, Linear]]
+    ) -> tuple[list[mx.array], mx.array]:
+        """Each layer on the mix whose index comes before it; and the next shift."""
+        projections = [(index, layer.projection) for index, layer in layers]
+        return self.backend.shifted_linears(x, ln.norm, shift, self.mixes, projections)
+
+
+class TimeMix(Mix):
     """A block's recurrent half. Each version is a subclass."""
 
     version: ClassVar[int]
@@ -36,13 +50,13 @@ class TimeMix(Layer):
         raise NotImplementedError
 
     def __call__(
-        self, x: mx.array, residual: mx.array, shift: mx.array, state: mx.array, carry: Any
+        self, x: mx.array, ln: LayerNorm, shift: mx.array, state: mx.array, carry: Any
     ) -> tuple[mx.array, mx.array, mx.array, Any]:
         """The new residual stream, shift and state, and what to `carry` to the next block."""
         raise NotImplementedError
 
 
-class ChannelMix(Layer):
+class ChannelMix(Mix):
     """A block's feed-forward half, gated before RWKV-7."""
 
     def __init__(self, builder: Builder, width: int, kind: type[TimeMix]) -> None:
@@ -53,12 +67,11 @@ class ChannelMix(Layer):
         self.value = builder.linear("value", width, self.key.projection.matrix.outputs)
         self.receptance = builder.linear("receptance", width, width, "sigmoid") if gated else None
 
-    def __call__(
-        self, x: mx.array, residual: mx.array, shift: mx.array
-    ) -> tuple[mx.array, mx.array]:
-        mixed, shift = self.backend.token_shift(x, shift, self.mixes)
-        gate = None if self.receptance is None else self.receptance(mixed[1])
-        return self.value(self.key(mixed[0]), gate, residual), shift
+    def __call__(self, x: mx.array, ln: LayerNorm, shift: mx.array) -> tuple[mx.array, mx.array]:
+        layers = [self.key] if self.receptance is None else [self.key, self.receptance]
+        (hidden, *gate), shift = self.project(x, ln, shift, list(enumerate(layers)))
+        # In a trained model, about seven in eight squared ReLUs are zero.
+        return self.value.sparse(hidden, gate[0] if gate else None, x), shift
 
 
 def low_rank(

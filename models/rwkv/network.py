@@ -33,8 +33,8 @@ class Block(Layer):
         self.ffn = ChannelMix(builder / "ffn", width, kind)
 
     def __call__(self, x: mx.array, state: State, carry: Any) -> tuple[mx.array, State, Any]:
-        x, att_shift, wkv, carry = self.att(self.ln1(x), x, state[0], state[1], carry)
-        x, ffn_shift = self.ffn(self.ln2(x), x, state[2])
+        x, att_shift, wkv, carry = self.att(x, self.ln1, state[0], state[1], carry)
+        x, ffn_shift = self.ffn(x, self.ln2, state[2])
         return x, [att_shift, wkv, ffn_shift], carry
 
 
@@ -68,6 +68,12 @@ class RwkvNetwork(Layer):
         with self.backend.active():
             x, *state = self._compiled(self.emb(ids, sampled), *state)
         return x, state
+
+    def step(self, rows: tuple[Any, State], shared: None) -> tuple[tuple[Any, State], None]:
+        """For `compile_step`: (rows,) ids and a state, to `xp` logits and the next state."""
+        ids, state = rows
+        x, state = self(ids[:, None], state, sampled=True)
+        return (self.backend.for_sampling(self.logits(x))[:, 0], state), shared
 
     def logits(self, x: mx.array) -> mx.array:
         """float32 (batch, time, vocabulary) from features."""

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from runner.backends.types import Wkv4Weights
 from runner.models.builder import Builder
-from runner.models.layers import grouped_linear
+from runner.models.layers import LayerNorm
 from runner.models.rwkv.blocks import TimeMix
 
 
@@ -28,9 +28,9 @@ class TimeMix4(TimeMix):
         return state
 
     def __call__(
-        self, x: mx.array, residual: mx.array, shift: mx.array, state: mx.array, carry: None
+        self, x: mx.array, ln: LayerNorm, shift: mx.array, state: mx.array, carry: None
     ) -> tuple[mx.array, mx.array, mx.array, None]:
-        mixed, shift = self.backend.token_shift(x, shift, self.mixes)
-        r, k, v = grouped_linear([self.receptance, self.key, self.value], mixed)
+        layers = [self.receptance, self.key, self.value]
+        (r, k, v), shift = self.project(x, ln, shift, list(enumerate(layers)))
         y, state = self.backend.wkv4(r, k, v, self.weights, state)
-        return self.output(y, residual=residual), shift, state, None
+        return self.output(y, residual=x), shift, state, None

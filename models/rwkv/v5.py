@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from runner.backends.types import Wkv6Inputs, Wkv6Weights
 from runner.models.builder import Builder
-from runner.models.layers import grouped_linear
+from runner.models.layers import LayerNorm, Linear
 from runner.models.rwkv.blocks import TimeMix, count_heads, matrix_state
 
 
@@ -39,16 +39,17 @@ class TimeMix5(TimeMix):
     def new_state(self) -> NDArray[np.float32]:
         return matrix_state(self.heads, self.decay.size)
 
-    def shifted(self, x: mx.array, shift: mx.array) -> tuple[list[mx.array], mx.array, mx.array]:
-        """The inputs of r, k, v and the gate; the decay; and the next shift."""
-        mixed, shift = self.backend.token_shift(x, shift, self.mixes)
-        return mixed, self.decay, shift
+    def inputs(
+        self, x: mx.array, ln: LayerNorm, shift: mx.array, layers: list[Linear]
+    ) -> tuple[list[mx.array], mx.array, mx.array]:
+        """r, k, v and any gate, from their layers; the decay; and the next shift."""
+        outputs, shift = self.project(x, ln, shift, list(enumerate(layers)))
+        return outputs, self.decay, shift
 
     def __call__(
-        self, x: mx.array, residual: mx.array, shift: mx.array, state: mx.array, carry: None
+        self, x: mx.array, ln: LayerNorm, shift: mx.array, state: mx.array, carry: None
     ) -> tuple[mx.array, mx.array, mx.array, None]:
-        mixed, w, shift = self.shifted(x, shift)
         layers = [self.receptance, self.key, self.value] + ([self.gate] if self.gate else [])
-        r, k, v, *gate = grouped_linear(layers, mixed)
+        (r, k, v, *gate), w, shift = self.inputs(x, ln, shift, layers)
         y, state = self.backend.wkv6(Wkv6Inputs(r, w, k, v, *gate), self.weights, state)
-        return self.output(y, residual=residual), shift, state, None
+        return self.output(y, residual=x), shift, state, None

@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 
 from runner.models.builder import Builder
-from runner.models.layers import Linear, grouped_linear
+from runner.models.layers import LayerNorm, Linear, grouped_linear
 from runner.models.rwkv.blocks import low_rank
 from runner.models.rwkv.v5 import TimeMix5
 
@@ -37,8 +37,12 @@ class TimeMix6(TimeMix5):
     def mix(builder: Builder, letter: str, width: int) -> mx.array:
         return builder.vector(f"time_maa_{letter}", width)
 
-    def shifted(self, x: mx.array, shift: mx.array) -> tuple[list[mx.array], mx.array, mx.array]:
+    def inputs(
+        self, x: mx.array, ln: LayerNorm, shift: mx.array, layers: list[Linear]
+    ) -> tuple[list[mx.array], mx.array, mx.array]:
+        x = ln(x)
         probe, _ = self.backend.token_shift(x, shift, self.mixes)
         mixes = grouped_linear(self.mix_up, grouped_linear(self.mix_down, probe * len(_ORDER)))
         (w, k, v, r, g), shift = self.backend.token_shift(x, shift, mixes)
-        return [r, k, v, g], self.decay_up(self.decay_down(w)), shift
+        decay = self.decay_up(self.decay_down(w))
+        return grouped_linear(layers, [r, k, v, g]), decay, shift

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from runner.backends.types import Wkv7Inputs, Wkv7Weights
 from runner.models.builder import Builder
-from runner.models.layers import grouped_linear
+from runner.models.layers import LayerNorm
 from runner.models.rwkv.blocks import TimeMix, count_heads, low_rank, matrix_state
 
 
@@ -44,19 +44,18 @@ class TimeMix7(TimeMix):
     def __call__(
         self,
         x: mx.array,
-        residual: mx.array,
+        ln: LayerNorm,
         shift: mx.array,
         state: mx.array,
         carry: mx.array | None,
     ) -> tuple[mx.array, mx.array, mx.array, mx.array]:
         """What is carried is the first block's `v`."""
-        mixed, shift = self.backend.token_shift(x, shift, self.mixes)
-        down = [self.receptance, self.key, self.value, self.w1, self.a1, self.g1]
-        up = [self.w2, self.a2, self.g2]
+        layers = list(enumerate([self.receptance, self.key, self.value, self.w1, self.a1, self.g1]))
+        expansions = [self.w2.projection, self.a2.projection, self.g2.projection]
         if carry is not None:
-            mixed, down, up = [*mixed, mixed[2]], [*down, self.v1], [*up, self.v2]
-        r, k, v, *narrow = grouped_linear(down, mixed)
-        w, a, gate, *v_mix = grouped_linear(up, narrow)
+            layers.append((2, self.v1))  # it takes the value's mix
+            expansions.append(self.v2.projection)
+        (r, k, v, w, a, gate, *v_mix), shift = self.project(x, ln, shift, layers)
         inputs = Wkv7Inputs(r, w, k, v, a, gate, carry, *v_mix)
-        y, state = self.backend.wkv7(inputs, self.weights, state)
-        return self.output(y, residual=residual), shift, state, v if carry is None else carry
+        y, state = self.backend.low_rank_wkv7(inputs, expansions, self.weights, state)
+        return self.output(y, residual=x), shift, state, v if carry is None else carry

@@ -14,18 +14,18 @@ from numpy.typing import NDArray
 
 from runner.backends.types import KeysValues, KvCache
 from runner.models.builder import Builder
-from runner.models.layers import Conv1d, Layer, grouped_linear
+from runner.models.layers import Conv1d, Layer, LayerNorm, grouped_linear
 from runner.weights.whisper import HEAD_SIZE
 
 AUDIO_POSITIONS = 1500  # 30 s, one every 20 ms
 
 
 class Placement(NamedTuple):
-    """Where each row of a batch finds its keys and values. All are int32."""
+    """Where each row of a batch finds its keys and values. All are int32, NumPy's or MLX's."""
 
-    slots: mx.array  # (rows, context): in the self-attention cache, for each position
-    items: mx.array  # (rows,): its window in the pool of cross-attention keys and values
-    spans: mx.array | None  # (rows, 2): the audio positions that it sees; None for all
+    slots: Any  # (rows, context): in the self-attention cache, for each position
+    items: Any  # (rows,): its window in the pool of cross-attention keys and values
+    spans: Any | None  # (rows, 2): the audio positions that it sees; None for all
 
 
 class Attention(Layer):
@@ -37,8 +37,8 @@ class Attention(Layer):
         self.value = builder.linear("value", width, width)
         self.out = builder.linear("out", width, width)
 
-    def project(self, x: mx.array) -> list[mx.array]:
-        return grouped_linear([self.query, self.key, self.value], [x, x, x])
+    def project(self, x: mx.array, ln: LayerNorm) -> list[mx.array]:
+        return ln.then(x, self.query, self.key, self.value)
 
 
 class Block(Layer):
@@ -53,13 +53,14 @@ class Block(Layer):
         self.mlp2 = builder.linear("mlp2", width, self.mlp1.projection.matrix.outputs)
 
     def feed_forward(self, x: mx.array) -> mx.array:
-        return self.mlp2(self.mlp1(self.mlp_ln(x)), residual=x)
+        [hidden] = self.mlp_ln.then(x, self.mlp1)
+        return self.mlp2(hidden, residual=x)
 
 
 class EncoderBlock(Block):
     def __call__(self, x: mx.array) -> mx.array:
         attn = self.attn
-        queries, keys, values = attn.project(self.attn_ln(x))
+        queries, keys, values = attn.project(x, self.attn_ln)
         attended = attn.backend.attention(
             queries, attn.backend.keys_values(keys, values, attn.heads)
         )
@@ -118,12 +119,12 @@ class DecoderBlock(Block):
     ) -> tuple[mx.array, KvCache, mx.array]:
         """The new residual stream and cache, and the cross-attention's queries."""
         attn, cross = self.attn, self.cross_attn
-        queries, keys, values = attn.project(self.attn_ln(x))
+        queries, keys, values = attn.project(x, self.attn_ln)
         attended, cache = attn.backend.cached_attention(
             queries, keys, values, attn.heads, cache, placement.slots, start
         )
         x = attn.out(attended, residual=x)
-        queries = cross.query(self.cross_attn_ln(x))
+        [queries] = self.cross_attn_ln.then(x, cross.query)
         attended = cross.backend.attention(queries, audio, placement.items, placement.spans)
         x = cross.out(attended, residual=x)
         return self.feed_forward(x), cache, queries
@@ -146,8 +147,8 @@ class Decoder(Layer):
         self.ln = builder.layer_norm("ln", width)
 
     def new_cache(self, rows: int) -> list[KvCache]:
-        """For self-attention."""
-        return [self.backend.new_cache(rows * self.context, self.width) for _ in self.blocks]
+        """For self-attention. Slot 0 is no row's, since a step's spare rows write there."""
+        return [self.backend.new_cache(1 + rows * self.context, self.width) for _ in self.blocks]
 
     def new_audio(self, windows: int) -> list[KeysValues]:
         """Room for the cross-attention keys and values of this many windows."""
@@ -170,7 +171,7 @@ class Decoder(Layer):
     def __call__(
         self,
         ids: Any,
-        start: mx.array,
+        start: Any,
         placement: Placement,
         cache: list[KvCache],
         audio: list[KeysValues],
@@ -181,9 +182,19 @@ class Decoder(Layer):
         Gives (rows, time, width) features, the new cache, and each block's cross-attention queries.
         """
         with self.backend.active():
+            start = mx.array(start)
+            placement = Placement(*(part if part is None else mx.array(part) for part in placement))
             positions = self.positions[start[:, None] + mx.arange(ids.shape[1])]
             x = self.token_embedding(ids, sampled) + positions
             return self._compiled(x, start, placement, cache, audio)
+
+    def step(
+        self, rows: tuple[Any, Any, Placement], shared: tuple[list[KvCache], list[KeysValues]]
+    ) -> tuple[Any, tuple[list[KvCache], list[KeysValues]]]:
+        """For `compile_step`: (rows,) ids, their positions and placement, to `xp` logits."""
+        (ids, start, placement), (cache, audio) = rows, shared
+        x, cache, _ = self(ids[:, None], start, placement, cache, audio, sampled=True)
+        return self.backend.for_sampling(self.logits(x))[:, 0], (cache, audio)
 
     def logits(self, x: mx.array) -> mx.array:
         """float32 (rows, time, vocabulary)."""

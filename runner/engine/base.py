@@ -17,7 +17,7 @@ import mlx.core as mx
 import numpy as np
 
 from runner.backends.base import Backend
-from runner.engine.arrays import concatenate, pick_rows, runs
+from runner.backends.step import StepFunction, runs
 from runner.engine.request import Request
 from runner.engine.sampler import Sampled, Sampler
 from runner.errors import BackendError
@@ -70,11 +70,14 @@ class _Step(Generic[R, S]):
 class Engine(ABC, Generic[R, S]):
     """Call `step` until the requests are done. One thread at a time may use it.
 
-    `capacity` is the most rows in a batch. With `lockstep`, prompts are prefilled whole and in
-    order before anything is decoded, so the order of the work is the same on every backend.
+    `step` is the network's decoding step, and `capacity` the most rows in a batch. With `lockstep`,
+    prompts are prefilled whole and in order before anything is decoded, so the order of the work is
+    the same on every backend.
     """
 
-    def __init__(self, backend: Backend, capacity: int, lockstep: bool = False) -> None:
+    def __init__(
+        self, backend: Backend, step: StepFunction, capacity: int, lockstep: bool = False
+    ) -> None:
         self.backend = backend
         self.capacity = capacity
         self.lockstep = lockstep
@@ -84,7 +87,8 @@ class Engine(ABC, Generic[R, S]):
         self._waiting: deque[R] = deque()
         self._prefilling: deque[_Prefill[R, S]] = deque()
         self._latest: _Step[R, S] | None = None
-        self._sampler = Sampler(backend.xp)
+        self._network_step = backend.compile_step(step)
+        self._sampler = Sampler(backend)
 
     def __len__(self) -> int:
         """Requests that are not done."""
@@ -125,7 +129,7 @@ class Engine(ABC, Generic[R, S]):
                 self.on_finish(request)
         self._requests = [request for request in self._requests if not request.done]
         if not self._requests:
-            self._latest, self._sampler = None, Sampler(self.backend.xp)
+            self._latest, self._sampler = None, Sampler(self.backend)
             self._waiting.clear()
             self._prefilling.clear()
 
@@ -151,14 +155,18 @@ class Engine(ABC, Generic[R, S]):
 
     @abstractmethod
     def _forward(self, ids: Any, state: S, requests: Iterable[R]) -> tuple[mx.array, S]:
-        """(rows, time) ids to (rows, time, width) features, and the state after them."""
+        """Prefill: (rows, time) ids to (rows, time, width) features, and the state after them."""
+
+    @abstractmethod
+    def _step(self, ids: Any, state: S) -> tuple[Any, S]:
+        """Decode: (rows,) ids to logits through `_network_step`, and the state after them."""
 
     @abstractmethod
     def _logits(self, features: mx.array) -> mx.array:
         """float32 (rows, time, vocabulary)."""
 
     def _arrays(self, state: S) -> Sequence[mx.array]:
-        """What to evaluate with each step, so that no lazy graph grows."""
+        """What to evaluate with each chunk, so that no lazy graph grows."""
         return ()
 
     def _prefill_key(self, request: R) -> Hashable:
@@ -177,7 +185,7 @@ class Engine(ABC, Generic[R, S]):
 
     def _recover(self) -> None:
         """A step broke off."""
-        self._latest, self._sampler = None, Sampler(self.backend.xp)
+        self._latest, self._sampler = None, Sampler(self.backend)
 
     # The loops
 
@@ -277,62 +285,54 @@ class Engine(ABC, Generic[R, S]):
 
     def _decode(self, staying: list[R], joining: list[_Prefill[R, S]]) -> _Step[R, S]:
         self.phase = "decode"
-        last, backend = self._latest, self.backend
+        last = self._latest
         if last and not joining and not last.searched and len(staying) == len(last.rows):
             rows, state, ids = last.rows, last.state, last.sampled.ids
             self._sampler.advance(ids)
         else:
             rows, state, ids = self._regroup(staying, joining)
-        features, state = self._forward(ids[:, None], state, rows)
-        output = self._logits(features)
-        if not backend.runs_ahead:
-            mx.eval(output, self._arrays(state))
-        logits = backend.for_sampling(output)[:, 0]
-        sampled = self._sampler(logits)
-        if backend.runs_ahead:
-            results = sampled.ids, sampled.logprobs, sampled.checksums
-            mx.async_eval(results, self._arrays(state))  # type: ignore[no-untyped-call]
-        return _Step(rows, state, logits, sampled)
+        logits, state = self._step(ids, state)
+        return _Step(rows, state, logits, self._sampler(logits))
 
     def _regroup(
         self, staying: list[R], joining: list[_Prefill[R, S]]
     ) -> tuple[dict[R, range], S, Any]:
         """The rows of the next step, their state, and their input ids."""
-        xp, last = self.backend.xp, self._latest
+        last = self._latest
         parts: list[Rows[S]] = []
-        ids: list[Any] = []
+        ids: list[Rows[Any]] = []
         if last and staying:
             parents, tokens = self._parents(last, staying)
             self._sampler.keep(parents)
             self._sampler.advance(tokens)
             parts.append((last.state, parents))
-            ids.append(tokens)
+            ids.append((tokens, range(len(parents))))
         else:
             self._sampler.keep([])
         new = [prefill for prefill in joining for _ in range(prefill.request.rows)]
         if new:
             self._sampler.extend([prefill.request.sampling for prefill in new])
             parts += [prefill.state for prefill in new]
-            ids.append(xp.array([prefill.request.prompt[-1] for prefill in new], xp.int32))
+            firsts = np.array([prefill.request.prompt[-1] for prefill in new], np.int32)
+            ids.append((firsts, range(len(new))))
         rows: dict[R, range] = {}
         owners: list[R] = []
         for request in [*staying, *(prefill.request for prefill in joining)]:
             rows[request] = range(len(owners), len(owners) + request.rows)
             owners += [request] * request.rows
-        return rows, self._gather(parts, owners), concatenate(xp, ids)
+        return rows, self._gather(parts, owners), self._network_step.gather(ids)
 
     def _parents(self, step: _Step[R, S], staying: list[R]) -> tuple[list[int], Any]:
         """For each row that goes on: its row in `step`, and its token."""
-        xp = self.backend.xp
         if not step.searched:
             parents = [step.rows[request][0] for request in staying]
-            return parents, pick_rows(xp, step.sampled.ids, parents).astype(xp.int32)
+            return parents, self._network_step.gather([(step.sampled.ids, parents)])
         choices = [
             (step.rows[request][parent], token)
             for request in staying
             for parent, token in step.searched.get(request) or [(0, request.tokens[-1])]
         ]
-        return [row for row, _ in choices], xp.array([token for _, token in choices], xp.int32)
+        return [row for row, _ in choices], np.array([token for _, token in choices], np.int32)
 
     def _deliver(self, step: _Step[R, S]) -> None:
         step.delivered = True

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.engine.arrays import log_softmax_at
+from runner.backends.sampling import log_softmax_at
 from runner.engine.hypothesis import Hypothesis
 
 

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner.engine.arrays import column
-from runner.engine.sampler import LogitProcessor
+from runner.engine.sampler import LogitProcessor, column
 
 _NEVER = -1e9  # the step at which an unseen token was last seen
 
@@ -36,8 +35,8 @@ class RepetitionPenalty(LogitProcessor[Repetition, _Recency]):
         last_seen = np.full((1, len(self._tokens)), _NEVER, np.float32)
         for step, token in enumerate(history, -len(history)):
             last_seen[0, token] = step
-        scalars = (column(self._xp, [value]) for value in (0, penalty, last_n))
-        return _Recency(self._xp.array(last_seen), *scalars)
+        scalars = map(column, (0, penalty, last_n))
+        return _Recency(last_seen, *scalars)
 
     def apply(self, logits: Any, state: _Recency) -> Any:
         scaled = self._xp.where(logits > 0, logits / state.penalty, logits * state.penalty)
@@ -84,8 +83,8 @@ class FrequencyPenalty(LogitProcessor[Frequency, _Counts]):
             seen[0, token] = True
             counts *= np.float32(decay)
             counts[0, token] += self._host_mask[token]
-        scalars = (column(self._xp, [value]) for value in (presence, frequency, decay))
-        return _Counts(self._xp.array(seen), self._xp.array(counts), *scalars)
+        scalars = map(column, (presence, frequency, decay))
+        return _Counts(seen, counts, *scalars)
 
     def apply(self, logits: Any, state: _Counts) -> Any:
         return logits - (state.seen * state.presence + state.counts * state.frequency)
@@ -105,14 +104,14 @@ class LogitBias(LogitProcessor[Mapping[int, float], _Bias]):
 
     order = 2
 
-    def __init__(self, xp: Any, vocabulary: int) -> None:
-        self._xp, self._vocabulary = xp, vocabulary
+    def __init__(self, vocabulary: int) -> None:
+        self._vocabulary = vocabulary
 
     def start(self, settings: Mapping[int, float] | None) -> _Bias:
         values = np.zeros((1, self._vocabulary), np.float32)
         for token, bias in (settings or {}).items():
             values[0, token] = bias
-        return _Bias(self._xp.array(values))
+        return _Bias(values)
 
     def apply(self, logits: Any, state: _Bias) -> Any:
         return logits + state.values

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.engine.arrays import runs
+from runner.backends.step import gather_rows
 from runner.engine.base import Engine, Rows, require_finite
 from runner.engine.request import GREEDY, Request
 from runner.engine.sampler import Sampling
@@ -45,7 +45,7 @@ class RwkvRequest(Request):
 
 class RwkvEngine(Engine[RwkvRequest, State]):
     def __init__(self, network: RwkvNetwork, capacity: int = 1, lockstep: bool = False) -> None:
-        super().__init__(network.backend, capacity, lockstep)
+        super().__init__(network.backend, network.step, capacity, lockstep)
         self._network = network
 
     def snapshot(self, request: RwkvRequest) -> Snapshot:
@@ -60,28 +60,25 @@ class RwkvEngine(Engine[RwkvRequest, State]):
         return Snapshot(arrays, generated)
 
     def _admit(self, requests: Sequence[RwkvRequest]) -> dict[RwkvRequest, State]:
+        blank = self._network.new_state()
         return {
-            request: [mx.array(array[None]) for array in request.start]
-            if request.start
-            else self._network.new_state()
+            request: [mx.array(array[None]) for array in request.start] if request.start else blank
             for request in requests
         }
 
     def _gather(self, parts: Sequence[Rows[State]], requests: Sequence[RwkvRequest]) -> State:
-        # Slices first, so that the state is copied once.
-        slices = [
-            state if run.stop - run.start == len(state[0]) else [part[run] for part in state]
-            for state, rows in parts
-            for run in runs(rows)
-        ]
-        if len(slices) == 1:
-            return slices[0]
-        return [mx.concatenate(list(each)) for each in zip(*slices, strict=True)]
+        gather = self._network_step.gather if self.phase == "decode" else gather_rows
+        state: State = gather(parts)
+        return state
 
     def _forward(
         self, ids: Any, state: State, requests: Iterable[RwkvRequest]
     ) -> tuple[mx.array, State]:
-        return self._network(ids, state, sampled=self.phase == "decode")
+        return self._network(ids, state)
+
+    def _step(self, ids: Any, state: State) -> tuple[Any, State]:
+        (logits, state), _ = self._network_step((ids, state))
+        return logits, state
 
     def _logits(self, features: mx.array) -> mx.array:
         return self._network.logits(features)

@@ -1,7 +1,7 @@
 """From logits to token ids, for both models: logit processors, then a draw or the argmax.
 
-It is written against `xp`, which is NumPy on a CPU and MLX on a GPU. Nothing here reads a device
-array, so a GPU can go on to the next step.
+All of it is one step of the backend's, written against `xp`: NumPy on a CPU and MLX on a GPU.
+Nothing here reads a device array, so a GPU can replay it and go on to the next step.
 """
 
 from abc import ABC, abstractmethod
@@ -11,24 +11,34 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from runner.engine.arrays import column, concatenate, log_softmax_at, pick_rows
+from runner.backends.base import Backend
+from runner.backends.sampling import Options
+from runner.backends.step import Rows, gather_rows
 
 MIN_TEMPERATURE = 1e-6  # anything lower is greedy
-_BLOCK = 256  # weights that NumPy sums before it takes a running sum
+_UNIFORM, _FORCED = map(Options._fields.index, ("uniform", "forced"))
 
 Settings = TypeVar("Settings")
 # A named tuple of `xp` arrays, each with the rows first.
 State = TypeVar("State", bound=tuple[Any, ...])
 
 
+def column(value: float, dtype: type = np.float32) -> Any:
+    """(1, 1): one row's number, for a processor's first state."""
+    return np.full((1, 1), value, dtype)
+
+
 class LogitProcessor(ABC, Generic[Settings, State]):
-    """A rule that changes the logits of many rows at once. Each row's history is in a state."""
+    """A rule that changes the logits of many rows at once. Each row's history is in a state.
+
+    A GPU traces `apply` and `advance`, so they follow the rules of `Backend.compile`.
+    """
 
     order: ClassVar[int] = 0  # lower ones are applied first
 
     @abstractmethod
     def start(self, settings: Settings | None) -> State:
-        """One row's state before its first token. With None, `apply` must leave that row alone."""
+        """One row's first state, in NumPy arrays. With None, `apply` must leave that row alone."""
 
     @abstractmethod
     def apply(self, logits: Any, state: State) -> Any:
@@ -60,7 +70,7 @@ class Sampling:
 
 
 class Sampled(NamedTuple):
-    """One step's result, in `xp` arrays with the rows first."""
+    """One step's result, with the rows first. See `Backend.compile_step` for what they can do."""
 
     ids: Any
     logprobs: Any | None  # under `logits`, if any row asked
@@ -68,127 +78,104 @@ class Sampled(NamedTuple):
     checksums: Any  # not finite if one of the row's own logits is not
 
 
+@dataclass(frozen=True)
+class _SamplingStep:
+    """Tells the processors the last tokens, if there are any; then samples, if there are logits."""
+
+    backend: Backend
+    processors: tuple[LogitProcessor[Any, Any], ...]
+    logprobs: bool
+
+    def __call__(self, rows: Any, _: None) -> tuple[Any, None]:
+        states, last_ids, logits, options, allowed = rows
+        if last_ids is not None:
+            pairs = zip(self.processors, states, strict=True)
+            states = [processor.advance(state, last_ids) for processor, state in pairs]
+        if logits is None:
+            return (states, None), None
+        with np.errstate(all="ignore"):
+            checksums = logits.sum(axis=-1)
+            for processor, state in zip(self.processors, states, strict=True):
+                logits = processor.apply(logits, state)
+            if allowed is not None:
+                logits = self.backend.xp.where(allowed, logits, -np.inf)
+            ids, logprobs = self.backend.sample(logits, options, self.logprobs)
+        changed = logits if states or allowed is not None else None  # or a GPU would copy them
+        return (states, Sampled(ids, logprobs, changed, checksums)), None
+
+
 class Sampler:
     """Chooses the next token for a batch of rows, each in its own way."""
 
-    def __init__(self, xp: Any) -> None:
-        self.xp = xp
-        self._rows: list[Sampling] = []
-        self._states: dict[LogitProcessor[Any, Any], Any] = {}
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._last_ids: Any = None  # which the processors have yet to be told
+        self._regroup([], {})
 
     def __call__(self, logits: Any) -> Sampled:
         """From (rows, vocabulary) logits. Follow it with `advance`."""
-        xp, rows = self.xp, self._rows
-        with np.errstate(all="ignore"):
-            checksums = logits.sum(axis=-1)
-            for processor, state in self._states.items():
-                logits = processor.apply(logits, state)
-            if any(row.mask for row in rows):
-                every = np.ones(logits.shape[-1], bool)
-                allowed = np.stack([row.mask() if row.mask else every for row in rows])
-                logits = xp.where(xp.array(allowed), logits, -xp.inf)
-            ids = self._choose(logits)
-            if any(row.forced for row in rows):
-                forced = xp.array([next(row.forced) if row.forced else -1 for row in rows])
-                ids = xp.where(forced < 0, ids, forced)
-            wanted = any(row.logprobs for row in rows)
-            logprobs = log_softmax_at(xp, logits, ids[:, None])[:, 0] if wanted else None
-        return Sampled(ids, logprobs, logits, checksums)
+        for index, row in self._varying:
+            self._options[index, _UNIFORM] = row.random.random() if row.random else 0
+            self._options[index, _FORCED] = next(row.forced) if row.forced else -1
+        allowed = None
+        if self._masked:
+            every = np.ones(logits.shape[-1], bool)
+            allowed = np.stack([row.mask() if row.mask else every for row in self._rows])
+        sampled: Sampled = self._run(logits, self._options, allowed)
+        return sampled._replace(logits=logits) if sampled.logits is None else sampled
 
     def advance(self, ids: Any) -> None:
         """Tell the processors each row's token."""
-        self._states = {each: each.advance(state, ids) for each, state in self._states.items()}
+        self._catch_up()
+        self._last_ids = ids if self._states else None
 
     def keep(self, indices: Sequence[int]) -> None:
         """Go on with these rows, in this order. One may be named twice, as beams do."""
-        self._rows = [self._rows[index] for index in indices]
-        self._states = {
-            processor: type(state)(*(pick_rows(self.xp, part, indices) for part in state))
+        self._catch_up()
+        rows = [self._rows[index] for index in indices]
+        parts = {
+            processor: [(state, indices)]
             for processor, state in self._states.items()
-            if any(processor in row.processors for row in self._rows)
+            if any(processor in row.processors for row in rows)
         }
+        self._regroup(rows, parts)
 
     def extend(self, rows: Sequence[Sampling]) -> None:
         """Add rows that have no tokens yet."""
+        self._catch_up()
         processors = dict.fromkeys(
             [*self._states, *(each for row in rows for each in row.processors)]
         )
-        states = {}
+        parts: dict[LogitProcessor[Any, Any], list[Rows]] = {}
         for processor in sorted(processors, key=lambda processor: processor.order):
-            parts = [self._states[processor]] if processor in self._states else []
-            new = rows if parts else [*self._rows, *rows]
-            parts += [processor.start(row.processors.get(processor)) for row in new]
-            columns = zip(*parts, strict=True)
-            states[processor] = type(parts[0])(*(concatenate(self.xp, each) for each in columns))
-        self._rows, self._states = [*self._rows, *rows], states
+            known = processor in self._states
+            new = rows if known else [*self._rows, *rows]
+            starts = [(processor.start(row.processors.get(processor)), [0]) for row in new]
+            old = [(self._states[processor], range(len(self._rows)))] if known else []
+            parts[processor] = [*old, (gather_rows(starts), range(len(new)))]
+        self._regroup([*self._rows, *rows], parts)
 
-    def _choose(self, logits: Any) -> Any:
-        xp, rows = self.xp, self._rows
-        ids = logits.argmax(axis=-1)
-        drawn = [index for index, row in enumerate(rows) if not row.greedy]
-        if xp is np:  # a row at a time, which then stays in the processor's cache
-            for index in drawn:
-                ids[index] = _draw(np, logits[index, None], [rows[index]])[0]
-        elif drawn:
-            ids = xp.where(xp.array([row.greedy for row in rows]), ids, _draw(xp, logits, rows))
-        return ids
+    def _regroup(
+        self, rows: list[Sampling], parts: Mapping[LogitProcessor[Any, Any], Sequence[Rows]]
+    ) -> None:
+        function = _SamplingStep(self._backend, tuple(parts), any(row.logprobs for row in rows))
+        self._rows, self._step = rows, self._backend.compile_step(function)
+        self._states = {processor: self._step.gather(own) for processor, own in parts.items()}
+        self._varying = [(index, row) for index, row in enumerate(rows) if row.random or row.forced]
+        self._masked = any(row.mask for row in rows)
+        self._options = np.array([_options(row) for row in rows], np.float32)
 
+    def _run(self, logits: Any = None, options: Any = None, allowed: Any = None) -> Any:
+        rows = [*self._states.values()], self._last_ids, logits, options, allowed
+        (states, sampled), _ = self._step(rows)
+        self._states, self._last_ids = dict(zip(self._states, states, strict=True)), None
+        return sampled
 
-def _draw(xp: Any, logits: Any, rows: Sequence[Sampling]) -> Any:
-    """(rows,) ids."""
-    shifted = logits - logits.max(axis=-1, keepdims=True)
-    weights = probabilities = xp.exp(shifted)  # relative to the likeliest token's
-    floor = column(xp, [row.min_p for row in rows])
-    if any(row.top_p < 1 or row.top_k for row in rows):
-        if xp is np:
-            floor = xp.maximum(floor, _cut_unsorted(probabilities[0], rows[0]))
-        else:
-            floor = xp.maximum(floor, _cut(xp, probabilities, rows))
-    temperatures = [1 if row.greedy else row.temperature for row in rows]
-    if any(temperature != 1 for temperature in temperatures):
-        weights = xp.exp(shifted / column(xp, temperatures))
-    weights = weights * (probabilities >= floor)
-    uniforms = column(xp, [row.random.random() if row.random else 0 for row in rows])
-    # In the order of ids, which rounding cannot change, unlike the order of probabilities.
-    return _first_reaching(xp, weights, uniforms * weights.sum(axis=-1, keepdims=True))[:, 0]
+    def _catch_up(self) -> None:
+        if self._last_ids is not None:
+            self._run()
 
 
-def _cut(xp: Any, probabilities: Any, rows: Sequence[Sampling]) -> Any:
-    """(rows, 1): the least probability that passes top-p and top-k."""
-    width = probabilities.shape[-1]
-    ordered = xp.sort(probabilities, axis=-1)[:, ::-1]
-    share = column(xp, [row.top_p if row.top_p < 1 else 2 for row in rows])
-    last = _first_reaching(xp, ordered, share * probabilities.sum(axis=-1, keepdims=True))
-    limit = xp.array([[min(row.top_k or width, width) - 1] for row in rows])
-    return xp.take_along_axis(ordered, xp.minimum(last, limit), axis=-1)
-
-
-def _cut_unsorted(probabilities: Any, row: Sampling) -> Any:
-    """`_cut` for a CPU, where sorting the vocabulary takes as long as a small model's step."""
-    cut, total = np.float32(0), probabilities.sum()
-    # Tokens below this cannot add up to the share that top-p drops.
-    negligible = (1 - row.top_p) * total / len(probabilities) * 0.99
-    likely = probabilities.compress(probabilities >= negligible)
-    if 0 < row.top_k < len(likely):
-        cut = np.partition(likely, -row.top_k)[-row.top_k]
-    if row.top_p < 1 and len(likely):  # NaN leaves none
-        # A positive float's leading bits put it in a bucket; only the one at the cut is sorted.
-        buckets = (np.float32(1).view(np.int32) - likely.view(np.int32)) >> 17
-        goal, sums = row.top_p * total, np.bincount(buckets, likely)[None]
-        bucket = _first_reaching(np, sums, goal).item()
-        edge = np.sort(likely[buckets == bucket])[None, ::-1]
-        cut = max(cut, edge[0, _first_reaching(np, edge, goal - sums[:, :bucket].sum()).item()])
-    return cut
-
-
-def _first_reaching(xp: Any, weights: Any, goal: Any) -> Any:
-    """(rows, 1): where the running sum reaches `goal`, or ends. Never at a weight of 0."""
-    if xp is np and weights.shape[1] > _BLOCK:
-        # NumPy's running sum is slow, and loses small terms. Its one row is searched by blocks.
-        sums = np.add.reduceat(weights, np.arange(0, weights.shape[1], _BLOCK), axis=1)
-        block = _first_reaching(np, sums, goal).item()
-        inside = weights[:, block * _BLOCK : (block + 1) * _BLOCK]
-        return block * _BLOCK + _first_reaching(np, inside, goal - sums[:, :block].sum())
-    reached = xp.where(weights > 0, xp.cumsum(weights, axis=-1), -xp.inf)
-    goal = xp.minimum(goal, reached.max(axis=-1, keepdims=True))
-    return (reached >= goal).argmax(axis=-1, keepdims=True).astype(xp.int32)
+def _options(row: Sampling) -> Options:
+    temperature = 0 if row.greedy else row.temperature
+    return Options(temperature, row.top_p, min(row.top_k, 2**24), row.min_p, 0, -1)

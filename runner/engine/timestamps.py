@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner.engine.arrays import column
-from runner.engine.sampler import LogitProcessor
+from runner.engine.sampler import LogitProcessor, column
 from runner.models.whisper.tokenizer import TIMESTAMPS, TIMESTAMPS_PER_SECOND, Tokenizer
 
 MAX_INITIAL_TIMESTAMP = 1 * TIMESTAMPS_PER_SECOND
@@ -40,8 +39,8 @@ class TimestampRules(LogitProcessor[float, _History]):
 
     def start(self, settings: float | None) -> _History:
         until = self._begin + math.ceil((settings or 0) * TIMESTAMPS_PER_SECOND)
-        active, true, false = (column(self._xp, [x], bool) for x in (settings is not None, 1, 0))
-        speech_until, time = (column(self._xp, [value], np.int32) for value in (until, 0))
+        active, true, false = (column(x, bool) for x in (settings is not None, 1, 0))
+        speech_until, time = (column(value, np.int32) for value in (until, 0))
         return _History(active, speech_until, time, last_is_time=true, closed=false)
 
     def apply(self, logits: Any, state: _History) -> Any:
@@ -98,7 +97,7 @@ class TextOnlyRules(LogitProcessor[bool, _Mode]):
         self._first, self._later = xp.array(first), xp.array(later)
 
     def start(self, settings: bool | None) -> _Mode:
-        return _Mode(column(self._xp, [bool(settings)], bool), column(self._xp, [1], bool))
+        return _Mode(column(bool(settings), bool), column(1, bool))
 
     def apply(self, logits: Any, state: _Mode) -> Any:
         masks = self._xp.where(state.first, self._first, self._later)

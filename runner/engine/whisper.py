@@ -92,9 +92,8 @@ class DecodingRequest(WhisperRequest):
 class _State:
     """Where each row's past is in the self-attention cache. The caches are the engine's."""
 
-    slots: NDArray[np.int32]  # (rows, positions)
+    placement: Placement
     lengths: NDArray[np.int32]  # (rows,): tokens so far
-    placement: Placement | None = None  # on the device, so that a steady batch uploads no table
 
 
 class WhisperEngine(Engine[WhisperRequest, _State]):
@@ -103,7 +102,7 @@ class WhisperEngine(Engine[WhisperRequest, _State]):
     def __init__(
         self, network: WhisperNetwork, windows: int, capacity: int, lockstep: bool = False
     ) -> None:
-        super().__init__(network.backend, capacity, lockstep)
+        super().__init__(network.backend, network.decoder.step, capacity, lockstep)
         self.windows = windows
         self.encode_s = 0.0  # spent in the encoder and on cross-attention keys and values
         self._encoder, self._decoder = network.encoder, network.decoder
@@ -131,7 +130,8 @@ class WhisperEngine(Engine[WhisperRequest, _State]):
         self._encode([request.window for request in requests])
         self._lanes = {request: own for request, own in self._lanes.items() if not request.done}
         free = sorted(set(range(self.capacity)).difference(*self._lanes.values()))
-        blank = _State(np.zeros((1, self._decoder.context), np.int32), np.zeros(1, np.int32))
+        slots, zero = np.zeros((1, self._decoder.context), np.int32), np.zeros(1, np.int32)
+        blank = _State(Placement(slots, zero, None), zero)
         admitted = {}
         for request in requests:
             if request.window in self._items and request.rows <= len(free):
@@ -140,14 +140,15 @@ class WhisperEngine(Engine[WhisperRequest, _State]):
         return admitted
 
     def _encode(self, wanted: Iterable[EncodedWindow]) -> None:
-        """One pass of the encoder, so that the rows being decoded wait for no more than that."""
+        """On a CPU one pass of the encoder, so that the rows being decoded wait for no more."""
         began, size = time.perf_counter(), self.backend.encoder_batch_size
         new = [window for window in dict.fromkeys(wanted) if window not in self._items]
         free = sorted(set(range(self.windows)) - set(self._items.values()))
-        new = new[: len(free) if self.lockstep else min(len(free), size)]
+        new = new[: len(free) if self.lockstep or self.backend.runs_ahead else min(len(free), size)]
         if new and not self._audio:
             self._audio = self._decoder.new_audio(self.windows)
             self._cache = self._decoder.new_cache(self.capacity)
+        del free[len(new) :]
         for first in range(0, len(new), size):
             windows, items = new[first : first + size], free[first : first + size]
             features = self._encoder(np.stack([window.mel for window in windows]))
@@ -157,38 +158,36 @@ class WhisperEngine(Engine[WhisperRequest, _State]):
         self.encode_s += time.perf_counter() - began
 
     def _gather(self, parts: Sequence[Rows[_State]], requests: Sequence[WhisperRequest]) -> _State:
-        slots = np.concatenate([state.slots[list(rows)] for state, rows in parts])
+        slots = np.concatenate([state.placement.slots[list(rows)] for state, rows in parts])
         lengths = np.concatenate([state.lengths[list(rows)] for state, rows in parts])
         # A row writes what is to come in its own lane, so beams share a past with no copy.
         seen: Counter[WhisperRequest] = Counter()
         context = self._decoder.context
         for row, request in enumerate(requests):
             lane = self._lanes[request][seen[request]]
-            slots[row, lengths[row] :] = lane * context + np.arange(lengths[row], context)
+            slots[row, lengths[row] :] = 1 + lane * context + np.arange(lengths[row], context)
             seen[request] += 1
-        items = mx.array([self._items[request.window] for request in requests], mx.int32)
+        items = np.array([self._items[request.window] for request in requests], np.int32)
         spans = [request.span or (0, AUDIO_POSITIONS) for request in requests]
         narrowed = any(request.span for request in requests)
-        placement = Placement(mx.array(slots), items, mx.array(spans) if narrowed else None)
-        return _State(slots, lengths, placement)
+        placement = Placement(slots, items, np.array(spans, np.int32) if narrowed else None)
+        return _State(placement, lengths)
 
     def _forward(
         self, ids: Any, state: _State, requests: Iterable[WhisperRequest]
     ) -> tuple[mx.array, _State]:
-        assert state.placement is not None
         x, self._cache, queries = self._decoder(
-            ids,
-            mx.array(state.lengths),
-            state.placement,
-            self._cache,
-            self._audio,
-            sampled=self.phase == "decode",
+            ids, state.lengths, state.placement, self._cache, self._audio
         )
-        if self.phase == "prefill":
-            for row, request in enumerate(requests):
-                if request.queries is not None:
-                    request.queries.append([part[row : row + 1] for part in queries])
+        for row, request in enumerate(requests):
+            if request.queries is not None:
+                request.queries.append([part[row : row + 1] for part in queries])
         return x, replace(state, lengths=state.lengths + np.int32(ids.shape[1]))
+
+    def _step(self, ids: Any, state: _State) -> tuple[Any, _State]:
+        rows, shared = (ids, state.lengths, state.placement), (self._cache, self._audio)
+        logits, (self._cache, self._audio) = self._network_step(rows, shared)
+        return logits, _State(state.placement, state.lengths + np.int32(1))
 
     def _logits(self, features: mx.array) -> mx.array:
         return self._decoder.logits(features)

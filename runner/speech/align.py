@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.backends.host import blas_threads
-from runner.engine.arrays import log_softmax_at
+from runner.backends.sampling import log_softmax_at
 from runner.engine.base import require_finite
 from runner.engine.whisper import EncodedWindow, WhisperRequest
 from runner.models.whisper.languages import UNSPACED

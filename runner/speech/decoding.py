@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.engine.arrays import log_softmax_at
+from runner.backends.sampling import log_softmax_at
 from runner.engine.base import require_finite
 from runner.engine.sampler import Sampling
 from runner.engine.whisper import DecodingRequest, EncodedWindow

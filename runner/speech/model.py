@@ -18,7 +18,7 @@ from runner.speech.options import SpeechOptions
 from runner.weights.checkpoint import Checkpoint
 from runner.weights.whisper import HEAD_SIZE, open_whisper
 
-DEFAULT_BATCH_SIZE = 8
+DEFAULT_BATCH_SIZE = Backend.batch_rows  # a CPU's, which `compare` gives every backend
 
 
 class WhisperModel:
@@ -64,7 +64,7 @@ class WhisperModel:
     def default_batch_size(self) -> int:
         decoder = self.network.decoder
         window = 2 * len(decoder.blocks) * AUDIO_POSITIONS * decoder.width * 4  # keys and values
-        return max(1, min(DEFAULT_BATCH_SIZE, self.backend.memory() // 8 // window))
+        return max(1, min(self.backend.batch_rows, self.backend.memory() // 8 // window))
 
     def prompt(
         self, options: SpeechOptions, language: str, previous: Sequence[int] = ()

@@ -1,7 +1,6 @@
 """The GPU backend on each GPU present, and its kernels' text on the CPU where there is none."""
 
-import shutil
-import sys
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -13,8 +12,9 @@ from runner.backends.gpu.checks import CHECKS
 from runner.models.builder import Builder
 from runner.models.layers import Linear
 from runner.models.rwkv.network import RwkvNetwork
+from runner.weights.quantize import dense, quantize
 from support.checkpoints import whisper_logits
-from support.emulator import Emulated
+from support.emulator import Emulated, EmulatedCuda, emulates
 from support.kernel_cases import CASES, Bench, exact
 from support.random_weights import RWKV_VERSIONS, random_rwkv, random_whisper
 
@@ -22,9 +22,6 @@ pytestmark = pytest.mark.filterwarnings("error::runner.RunnerWarning")  # no qui
 
 STATUS = {status.name: status for status in runner.list_backends()}
 GPUS = [name for name in ("metal", "cuda") if STATUS[name].available]
-emulates = pytest.mark.skipif(
-    sys.platform != "linux" or not shutil.which("g++"), reason="the emulator needs Linux and g++"
-)
 needs_gpu = pytest.mark.skipif(not GPUS, reason="this machine has no GPU")
 # Of the largest logit: a few hundred roundings to 24, 11 or 8 bits.
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2, "int8": 1e-2, "int4": 1e-2}
@@ -32,7 +29,7 @@ TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2, "int8": 1e-2, 
 
 @pytest.fixture(params=GPUS or [pytest.param("emulated", marks=emulates)])
 def open_gpu(request):
-    return Emulated if request.param == "emulated" else lambda p: open_backend(request.param, p)
+    return EmulatedCuda if request.param == "emulated" else partial(open_backend, request.param)
 
 
 def reference(precision):
@@ -73,7 +70,7 @@ def test_auto_picks_the_gpu_and_16_bits():
     assert (backend.name, backend.precision) == (GPUS[0], "float16")
 
 
-@pytest.mark.parametrize("precision", TOLERANCES if GPUS else ["float16", "int4"])
+@pytest.mark.parametrize("precision", TOLERANCES if GPUS else ["float16"])
 def test_every_kernel_passes_its_check(open_gpu, precision):
     backend = open_gpu(precision)
     assert all(backend.works(kernel) for kernel in CHECKS)
@@ -83,14 +80,19 @@ def test_every_kernel_passes_its_check(open_gpu, precision):
 @pytest.mark.parametrize(
     ("kernel", "case", "fault", "complaint"),
     [
-        ("wkv7", "wkv7-2-7-3-8-later", ("- overwrites", "+ overwrites"), "differs from its plain"),
+        (
+            "wkv_scan",
+            "wkv7-2-7-3-8-later",
+            ("- overwrite", "+ overwrite"),
+            "differs from its plain",
+        ),
         ("wkv4", "wkv4-2-37-1", ("float top", "flat top"), "did not run .*flat"),
-        ("cached_attention", "cached_attention-1-2-64", ("store(own + W", "//"), "differs"),
+        ("attention", "cached_attention-1-2-64", ("store(own + W", "//"), "differs"),
     ],
 )
 def test_a_faulty_kernel_warns_once_and_the_plain_one_answers(kernel, case, fault, complaint):
     class Faulty(Emulated):
-        def edit(self, body):
+        def edit(self, program, body):
             return body.replace(*fault)
 
     backend = Faulty("float32")
@@ -99,6 +101,66 @@ def test_a_faulty_kernel_warns_once_and_the_plain_one_answers(kernel, case, faul
     assert len(caught) == 1
     for found, expected in pairs:
         np.testing.assert_allclose(*exact(found), expected, atol=1e-4)
+
+
+@emulates
+def test_a_program_that_does_not_build_falls_back_alone():
+    launched = []
+
+    class Limited(Emulated):
+        def edit(self, program, body):
+            return "#error too many registers\n" if ("WIDTH", 37) in program.macros else body
+
+        def launch(self, launch):
+            launched.append(launch.macros["WIDTH"])
+            return super().launch(launch)
+
+    bench = Bench(Limited("float32"))
+    with pytest.warns(runner.RunnerWarning, match="layer_norm kernel did not build .*registers"):
+        pairs = [*CASES["layer_norm-(2,3,37)"](bench), *CASES["layer_norm-(1,1,64)"](bench)]
+    assert 64 in launched and 37 not in launched
+    for found, expected in pairs:
+        np.testing.assert_allclose(*exact(found), expected, atol=1e-4)
+
+
+def test_stock_kernels_leave_every_operation_to_mlx(open_gpu, monkeypatch):
+    monkeypatch.setenv("RUNNER_KERNELS", "stock")
+    backend = open_gpu("float32")
+    backend.build = None  # every kernel of ours is built before it is launched
+    assert_rwkv_agrees(backend, random_rwkv("7", width=64), 2, [3, 1])
+
+
+# Rows, inputs and outputs: each tiling, with ragged edges in all three.
+PRODUCTS = [(1, 2048, 24), (13, 1280, 40), (32, 96, 136)]
+if GPUS:
+    PRODUCTS += [(8, 8192, 2048), (16, 2048, 8200), (29, 1280, 6150), (3, 5120, 1280), (5, 384, 99)]
+
+
+@pytest.mark.parametrize("shape", PRODUCTS, ids=str)
+@pytest.mark.parametrize("precision", ["float16", "int4", *["bfloat16", "int8"] * len(GPUS)])
+def test_a_product_of_few_rows_loses_only_the_rounding_of_its_operands(open_gpu, precision, shape):
+    backend, random, (rows, inputs, outputs) = open_gpu(precision), np.random.default_rng(0), shape
+    # These fit in bfloat16, so only quantised weights are rounded.
+    x, weight = (random.integers(-64, 64, (n, inputs)) / 64 for n in (rows, outputs))
+    residual, bias = random.normal(size=(rows, outputs)), random.normal(size=outputs)
+    with backend.active():
+        layer = Linear(backend, weight, bias)
+        y = layer(mx.array(x, mx.float32), residual=mx.array(residual, mx.float32))
+    if bits := layer.projection.matrix.bits:
+        weight = dense(quantize(weight, bits)).astype(float)
+    ours = backend.name != "metal" or rows == 1  # MLX's own product rounds its sums too
+    tolerance = (1e-3 if bits else 1e-5) if ours else TOLERANCES[precision]
+    assert miss(np.array(y), x @ weight.T + bias + residual) < tolerance
+
+
+@pytest.mark.parametrize(("rows", "zeros"), [(1, 0.9), (1, 0), (2, 0.5), (2, 1)])
+def test_skipping_an_inputs_zeros_changes_no_sum(open_gpu, rows, zeros):
+    backend, random = open_gpu("float16"), np.random.default_rng(0)
+    x, weight = (random.integers(-64, 64, (n, 2100)) / 64 for n in (rows, 32))
+    x, residual = x * (random.random(x.shape) >= zeros), random.normal(size=(rows, 32))
+    with backend.active():
+        y = Linear(backend, weight).sparse(mx.array(x, mx.float16), residual=mx.array(residual))
+    assert miss(np.array(y), x @ weight.T + residual) < (1e-3 if backend.name == "metal" else 1e-5)
 
 
 def test_an_input_may_start_at_any_address(open_gpu):
@@ -112,28 +174,14 @@ def test_an_input_may_start_at_any_address(open_gpu):
     assert miss(np.array(answer)[0, 0], flat[3:]) < 1e-5
 
 
-def test_merged_decoding_steps_give_the_plain_logits(open_gpu):
-    assert_rwkv_agrees(open_gpu("float32"), random_rwkv("7", width=64), 2, [1, 1])
-
-
 @emulates
-def test_a_decoding_step_of_rwkv7_merges_its_norms_shifts_and_low_ranks():
-    network = RwkvNetwork(Builder(random_rwkv("7", width=64), Emulated("float32")))
-    state, ids = network.new_state(2), [[1], [2]]
-    expected, _ = network(ids, state)
-    launch = network.backend.launch
-
-    def spoil_unmerged(plan):
-        merged = {"NORM_WIDTH", "EXPANSIONS"} & set(plan.macros) or "residual" in plan.inputs
-        outputs = launch(plan)
-        # Only the embedding and its norm may also reach the result.
-        kept = merged or plan.kernel == "embed" or plan.inputs.get("weight") is network.ln0.weight
-        return outputs if kept else [output * mx.nan for output in outputs]
-
-    network.backend.launch = spoil_unmerged
-    found, after = network(ids, state)
-    np.testing.assert_array_equal(found, expected)
-    assert all(np.isfinite(part).all() for part in after)
+def test_a_block_of_rwkv7_decodes_one_row_in_five_fused_launches():
+    backend, tensors = Emulated("float32"), random_rwkv("7", width=64)
+    assert_rwkv_agrees(backend, tensors, 1, [1, 1])
+    network, launch, kernels = RwkvNetwork(Builder(tensors, backend)), backend.launch, []
+    backend.launch = lambda each: kernels.append(each.kernel) or launch(each)
+    network([[1]], network.new_state())
+    assert kernels == ["embed", "layer_norm", *["gemv", "wkv_step", "gemv", "gemv", "gemv"] * 2]
 
 
 @needs_gpu

@@ -1,6 +1,7 @@
 // The kernels' prelude for a CPU. A block's threads are coroutines, which take turns at barriers.
+// It does without <math.h>, which takes longer to parse than a kernel does to compile.
 
-#include <math.h>
+#include <setjmp.h>
 #include <ucontext.h>
 
 #define FUNCTION static inline
@@ -8,7 +9,9 @@
 #define GROUP_MEMORY
 #define SHARED static
 #define UNROLL
+#define INFINITY __builtin_inff()
 
+typedef unsigned char uchar;
 typedef unsigned int uint;
 typedef _Float16 float16_t;
 
@@ -23,22 +26,66 @@ struct bfloat16_t {
 };
 
 FUNCTION int min(int a, int b) { return a < b ? a : b; }
-FUNCTION float max(float a, float b) { return fmaxf(a, b); }
-FUNCTION float rsqrt(float x) { return 1 / sqrtf(x); }
+FUNCTION int max(int a, int b) { return a > b ? a : b; }
+FUNCTION float min(float a, float b) { return __builtin_fminf(a, b); }
+FUNCTION float max(float a, float b) { return __builtin_fmaxf(a, b); }
+FUNCTION float rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
+FUNCTION float fabs(float x) { return __builtin_fabsf(x); }
+FUNCTION float log(float x) { return __builtin_logf(x); }
+FUNCTION float exp(float x) { return __builtin_expf(x); }
+FUNCTION float fast_exp(float x) { return exp(x); }
+FUNCTION float fast_divide(float x, float y) { return x / y; }
+FUNCTION int count_bits(uint x) { return __builtin_popcount(x); }
+
+FUNCTION void start_next_kernel() {}
+FUNCTION void wait_for_inputs() {}
+FUNCTION void issue_loads() {}
+FUNCTION void prefetch(const void*, int) {}
+
+template <typename T>
+FUNCTION T load_once(const T* from) { return *from; }
+
+FUNCTION void store4_once(float* to, float a, float b, float c, float d) {
+  to[0] = a, to[1] = b, to[2] = c, to[3] = d;
+}
+
+FUNCTION uint pick_bytes(uint low, uint high, uint order) {
+  const unsigned long bytes = (unsigned long)high << 32 | low;
+  uint picked = 0;
+  for (int i = 0; i < 4; i++) picked |= (bytes >> (order >> 4 * i & 7) * 8 & 255) << 8 * i;
+  return picked;
+}
+
+template <typename T>
+struct Pair {
+  T at[2];
+};
+
+FUNCTION uint dequantize_pair(uint levels, int pair, float16_t scale, float16_t offset) {
+  Pair<float16_t> values;
+  for (int i = 0; i < 2; i++) {
+    values.at[i] = (levels >> 8 * (2 * pair + i) & 255) * float(scale) + float(offset);
+  }
+  return __builtin_bit_cast(uint, values);
+}
 
 template <typename T>
 FUNCTION bool is_aligned(const T* address) { return (unsigned long)address % 16 == 0; }
 
-enum { MAX_THREADS = 512 };
+enum { MAX_THREADS = 1024 };
 static int this_block, this_thread, block_size;
-static ucontext_t scheduler, contexts[MAX_THREADS];
+static jmp_buf scheduler, threads[MAX_THREADS];  // swapcontext would make a system call each time
+
+FUNCTION void yield() {
+  if (!_setjmp(threads[this_thread])) _longjmp(scheduler, 1);
+}
 
 struct Meeting {
   int arrived, round;
   void wait(int count) {
     const int joined = round;
     if (++arrived == count) arrived = 0, round++;
-    while (round == joined) swapcontext(&contexts[this_thread], &scheduler);
+    while (round == joined) yield();
   }
 };
 
@@ -47,34 +94,64 @@ FUNCTION void barrier() {
   block.wait(block_size);
 }
 
-FUNCTION float swap_lanes(float x, int mask) {
+// What each lane of this warp offered.
+template <typename T>
+FUNCTION const T* offer(T x) {
   static Meeting warps[MAX_THREADS / 32];
-  static float offered[2][MAX_THREADS];
+  static T offered[2][MAX_THREADS];
   Meeting& warp = warps[this_thread / 32];
-  float* offers = offered[warp.round % 2];
+  T* offers = offered[warp.round % 2];
   offers[this_thread] = x;
   warp.wait(32);
-  return offers[this_thread ^ mask];
+  return offers + this_thread / 32 * 32;
+}
+
+FUNCTION float swap_lanes(float x, int mask) { return offer(x)[this_thread % 32 ^ mask]; }
+
+FUNCTION uint ballot(bool condition) {
+  const bool* conditions = offer(condition);
+  uint lanes = 0;
+  for (int lane = 0; lane < 32; lane++) lanes |= uint(conditions[lane]) << lane;
+  return lanes;
+}
+
+// The fragments of PTX's mma.m16n8k16: four lanes hold a row of `a`, and a column of `b`.
+template <typename T>
+FUNCTION void mma(float (&sums)[4], uint a0, uint a1, uint a2, uint a3, uint b0, uint b1, T) {
+  struct Fragments {
+    Pair<T> a[4], b[2];
+  };
+  const uint words[] = {a0, a1, a2, a3, b0, b1};
+  const Fragments* lanes = offer(__builtin_bit_cast(Fragments, words));
+  for (int i = 0; i < 4; i++) {
+    const int row = this_thread % 32 / 4, column = this_thread % 4 * 2 + i % 2;
+    for (int k = 0; k < 16; k++) {
+      sums[i] += float(lanes[row * 4 + k % 8 / 2].a[i / 2 + k / 8 * 2].at[k % 2]) *
+                 float(lanes[column * 4 + k % 8 / 2].b[k / 8].at[k % 2]);
+    }
+  }
 }
 
 template <typename Kernel>
-static void run_blocks(int blocks, int threads, Kernel kernel) {
+static void run_blocks(int blocks, int count, Kernel kernel) {
   static char stacks[MAX_THREADS][1 << 15];
   static bool done[MAX_THREADS];
   static Kernel* current;
-  current = &kernel, block_size = threads;
+  current = &kernel;
+  for (this_thread = block_size; this_thread < count; this_thread++) {  // on the first run only
+    ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {stacks[this_thread], 0, sizeof stacks[0]};
+    makecontext(&context, [] { for (;;) yield(), (*current)(), done[this_thread] = true; }, 0);
+    if (!_setjmp(scheduler)) setcontext(&context);
+  }
+  block_size = count;
   for (this_block = 0; this_block < blocks; this_block++) {
-    for (int i = 0; i < threads; i++) {
-      getcontext(&contexts[i]);
-      contexts[i].uc_stack = {stacks[i], 0, sizeof stacks[i]};
-      contexts[i].uc_link = &scheduler;
-      makecontext(&contexts[i], [] { (*current)(), done[this_thread] = true; }, 0);
-      done[i] = false;
-    }
-    for (int left = threads; left;) {
-      for (this_thread = 0; this_thread < threads; this_thread++) {
+    for (int i = 0; i < count; i++) done[i] = false;
+    for (int left = count; left;) {
+      for (this_thread = 0; this_thread < count; this_thread++) {
         if (done[this_thread]) continue;
-        swapcontext(&scheduler, &contexts[this_thread]);
+        if (!_setjmp(scheduler)) _longjmp(threads[this_thread], 1);
         left -= done[this_thread];
       }
     }

@@ -1,25 +1,43 @@
-"""A GPU backend for machines with none: the kernels' own text, compiled for the CPU."""
+"""GPU backends for machines with none: the kernels' own text, compiled for the CPU."""
 
 import ctypes
+import shutil
 import subprocess
+import sys
 import tempfile
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
+import pytest
 
-from runner.backends.gpu.merging import Gpu
-from runner.backends.tracing import trace_per_signature
+from runner.backends.gpu.backend import Gpu
+from runner.backends.gpu.cuda import Cuda
+from runner.backends.gpu.recording import Gemm
+from runner.backends.gpu.slots import Uploader, as_bytes
 
 PRELUDE = Path(__file__).with_name("emulator.h").read_text()
+emulates = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("g++"), reason="the emulator needs Linux and g++"
+)
 
 
 @cache
-def build(source):
+def compile_source(source):
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "kernel.so")
-        command = ["g++", "-std=c++17", "-shared", "-fPIC", "-o", library, "-xc++", "-"]
+        command = [
+            "g++",
+            "-std=c++17",
+            "-U_FORTIFY_SOURCE",
+            "-shared",
+            "-fPIC",
+            "-o",
+            library,
+            "-xc++",
+            "-",
+        ]
         done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
         if done.returncode:
             raise RuntimeError(done.stderr)
@@ -27,11 +45,11 @@ def build(source):
 
 
 class Emulated(Gpu):
-    """Runs each launch at once, so nothing is compiled by MLX."""
+    """The kernels that Metal runs. Each launch runs at once, so nothing is compiled by MLX."""
 
     name = "emulated"
     device = mx.cpu
-    few_rows = 32
+    max_threads = 256
 
     @classmethod
     def find_device(cls):
@@ -41,31 +59,76 @@ class Emulated(Gpu):
         return 2**28  # or it would raise MLX's cache limit for every later test
 
     def compile(self, function):
-        return trace_per_signature(function, lambda graph, _: partial(self.merged, graph), 1)
+        return function
 
-    def edit(self, body):
+    def edit(self, program, body):
         """Where a test plants a fault."""
         return body
 
-    def launch(self, launch):
-        program = launch.program()
-        body = self.edit(program.body("this_block", "this_thread"))
+    def build(self, launch, program):
+        body = self.edit(program, program.body("this_block", "this_thread"))
         names = [name for name, _ in (*program.inputs, *program.outputs)] + list(program.sizes)
-        library = build(
+        return compile_source(
             f"{program.header(PRELUDE)}"
             f"static void kernel({program.parameters()}) {{\n{body}}}\n"
             f'extern "C" void run({program.parameters()}, int blocks) {{\n'
             f"  run_blocks(blocks, THREADS, [=] {{ kernel({', '.join(names)}); }});\n}}\n"
         )
-        inputs = [mx.contiguous(array) for array in launch.inputs.values()]
-        # NaN shows up any element that the kernel leaves unwritten.
-        outputs = [mx.full(shape, mx.nan).astype(dtype) for shape, dtype in launch.outputs.values()]
-        views = [np.asarray(memoryview(array).cast("B")) for array in map(_bits, inputs + outputs)]
-        addresses = [ctypes.c_void_p(view.ctypes.data) for view in views]
-        library.run(*addresses, *launch.sizes.values(), launch.blocks)
+
+    def call(self, program, addresses, sizes, blocks):
+        self.build(None, program).run(*map(ctypes.c_void_p, addresses), *sizes, blocks)
+
+    def launch(self, launch):
+        with self.active():
+            # NaN shows up any element that the kernel leaves unwritten.
+            outputs = [
+                mx.full(shape, mx.nan).astype(kind) for shape, kind in launch.outputs.values()
+            ]
+            mx.eval(outputs, list(launch.inputs.values()))  # or a view would take over its memory
+            views = [np.asarray(_bytes(array)) for array in (*launch.inputs.values(), *outputs)]
+        addresses = [view.ctypes.data for view in views]
+        self.call(launch.program(), addresses, launch.sizes.values(), launch.blocks)
         return outputs
 
 
-def _bits(array):
-    mx.eval(array)  # or the view would take over its memory
-    return array.reshape(-1).view(mx.uint8)
+def _bytes(array):
+    return array if array.dtype == mx.uint8 else as_bytes(array)
+
+
+class EmulatedCuda(Emulated, Cuda):
+    """Also those that only CUDA runs, and replay. It stands in for CUDA's driver itself."""
+
+    alignment = 8
+
+    def __init__(self, precision="auto"):
+        super().__init__(precision)
+        self.has_tensor_cores = self.dtype != mx.float32
+        self.driver, self.uploader = self, Uploader(self)
+        self.captures = 0
+
+    def pin(self, nbytes):
+        return np.empty(nbytes, np.uint8)
+
+    def capture(self, stages):
+        self.captures += 1
+
+        def replay():
+            for work, addresses in (call for stage in stages for call in stage[::-1]):
+                if isinstance(work, Gemm):
+                    _gemm(work, addresses)
+                else:
+                    self.call(work.program, addresses, work.sizes, work.blocks)
+            return lambda: None
+
+        return replay
+
+
+def _gemm(work, addresses):
+    def matrix(address, dtype, *shape):
+        memory = (ctypes.c_char * (shape[0] * shape[1] * dtype.size)).from_address(address)
+        return np.frombuffer(memory, str(dtype).rpartition(".")[2]).reshape(shape)
+
+    x = matrix(addresses[0], work.operand, work.rows, work.inputs)
+    weights = matrix(addresses[1], work.operand, work.outputs, work.inputs)
+    *added, result = (matrix(at, work.result, work.rows, work.outputs) for at in addresses[2:-1])
+    result[:] = x.astype(np.float32) @ weights.astype(np.float32).T + sum(added)

@@ -1,16 +1,18 @@
 // Helpers for every kernel, in the language that CUDA and Metal share.
 //
-// A kernel's file is the body of a function. It sees its arrays and sizes by name, THREADS, and
-// `block`, `thread_id`, `warp` and `lane`. Arrays are row-contiguous; arithmetic is float32.
+// A kernel's file is the body of a function. It sees its arrays and sizes by name, an array's
+// element type as NAME_type, THREADS, and `block`, `thread_id`, `warp` and `lane`. Arrays are
+// row-contiguous; arithmetic is float32.
+// A kernel that has weights to fetch early calls `wait_for_inputs` itself: see cuda.h.
 // Metal keeps an array of under 8 elements in another address space: index it, never point to it.
 
 #define WARP 32
 #define WARPS (THREADS / WARP)
 
-// The sum over each run of LANES neighbouring lanes, in all of them.
-template <int LANES>
+// The sum over each COUNT lanes that are STRIDE apart, in all of them.
+template <int COUNT, int STRIDE = 1>
 FUNCTION float lanes_sum(float x) {
-  UNROLL for (int mask = LANES / 2; mask > 0; mask /= 2) x += swap_lanes(x, mask);
+  UNROLL for (int mask = COUNT / 2; mask > 0; mask /= 2) x += swap_lanes(x, mask * STRIDE);
   return x;
 }
 
@@ -22,17 +24,13 @@ FUNCTION float block_sum(float x, GROUP_MEMORY float* partial, int warp, int lan
   return lanes_sum<WARP>(lane < WARPS ? partial[lane] : 0.0f);
 }
 
-// The mean of a row's distances from `centre`, or of their squares, in every lane of a warp.
-template <int LENGTH, bool SQUARED>
-FUNCTION float warp_moment(const DEVICE float* row, float centre, int lane) {
-  float sum = 0.0f;
-  for (int first = lane; first < LENGTH; first += 16 * WARP) {
-    UNROLL for (int i = 0; i < 16; i++) {
-      const float distance = row[min(first + i * WARP, LENGTH - 1)] - centre;
-      if (first + i * WARP < LENGTH) sum += SQUARED ? distance * distance : distance;
-    }
-  }
-  return lanes_sum<WARP>(sum) / LENGTH;
+// The same for the greatest, which a NaN never is.
+FUNCTION float block_max(float x, GROUP_MEMORY float* partial, int warp, int lane) {
+  UNROLL for (int mask = WARP / 2; mask > 0; mask /= 2) x = max(x, swap_lanes(x, mask));
+  if (lane == 0) partial[warp] = x;
+  barrier();
+  UNROLL for (int w = 0; w < WARPS; w++) x = max(x, partial[w]);
+  return x;
 }
 
 // Eight neighbours, which one instruction or two can fetch.
@@ -41,55 +39,84 @@ struct alignas(16) Eight {
   T at[8];
 };
 
-// From a weight or a kernel's output, at a multiple of eight.
+template <typename T>
+struct alignas(4 * sizeof(T)) Four {
+  T at[4];
+};
+
+// From a weight, at a multiple of eight.
 template <typename T>
 FUNCTION Eight<T> load8_aligned(const DEVICE T* from) { return *(const DEVICE Eight<T>*)from; }
 
-// Any other input may be a slice that starts at any address.
+// Any other input may be a slice that starts at any address, unless the launch is ALIGNED.
 template <typename T>
 FUNCTION Eight<T> load8(const DEVICE T* from) {
-  if (is_aligned(from)) return load8_aligned(from);
+  if (ALIGNED || is_aligned(from)) return load8_aligned(from);
   Eight<T> values;
   UNROLL for (int i = 0; i < 8; i++) values.at[i] = from[i];
   return values;
 }
 
 template <typename T>
-FUNCTION Eight<float> widen(Eight<T> narrow) {
+FUNCTION Four<T> load4_once(const DEVICE T* from) {
+  if (ALIGNED || is_aligned(from)) return load_once((const DEVICE Four<T>*)from);
+  Four<T> values;
+  UNROLL for (int i = 0; i < 4; i++) values.at[i] = from[i];
+  return values;
+}
+
+template <typename T>
+FUNCTION Eight<float> widen(Eight<T> values) {
   Eight<float> wide;
-  UNROLL for (int i = 0; i < 8; i++) wide.at[i] = float(narrow.at[i]);
+  UNROLL for (int i = 0; i < 8; i++) wide.at[i] = float(values.at[i]);
   return wide;
 }
 
-// A short, aligned dot product, which LANES neighbouring lanes share and all receive.
-template <int LENGTH, int LANES, typename T>
-FUNCTION float shared_dot(const DEVICE float* x, const DEVICE T* weights, int part) {
-  float sum = 0.0f;
-  UNROLL for (int lap = 0; lap < LENGTH; lap += 8 * LANES) {
-    const int from = min(lap + 8 * part, LENGTH - 8);
-    const Eight<float> values = load8_aligned(x + from), w = widen(load8_aligned(weights + from));
-    if (lap + 8 * part < LENGTH) {
-      UNROLL for (int i = 0; i < 8; i++) sum += values.at[i] * w.at[i];
-    }
-  }
-  return lanes_sum<LANES>(sum);
+// Rounds to the type of the second argument. float16 saturates, and a NaN stays one.
+FUNCTION float narrow(float x, float) { return x; }
+FUNCTION bfloat16_t narrow(float x, bfloat16_t) { return bfloat16_t(x); }
+FUNCTION float16_t narrow(float x, float16_t) {
+  return float16_t(x > 65504.0f ? 65504.0f : x < -65504.0f ? -65504.0f : x);
 }
 
-FUNCTION void store(DEVICE float* to, float x) { *to = x; }
-FUNCTION void store(DEVICE bfloat16_t* to, float x) { *to = bfloat16_t(x); }
-// Saturates instead of overflowing. A NaN stays one.
-FUNCTION void store(DEVICE float16_t* to, float x) {
-  *to = float16_t(x > 65504.0f ? 65504.0f : x < -65504.0f ? -65504.0f : x);
+template <typename T>
+FUNCTION void store(DEVICE T* to, float x) { *to = narrow(x, T()); }
+
+// To an output, at a multiple of eight.
+template <typename T>
+FUNCTION void store8(DEVICE T* to, Eight<float> wide) {
+  Eight<T> values;
+  UNROLL for (int i = 0; i < 8; i++) values.at[i] = narrow(wide.at[i], T());
+  *(DEVICE Eight<T>*)to = values;
 }
 
-FUNCTION float logistic(float x) { return 1.0f / (1.0f + exp(x < -80.0f ? 80.0f : -x)); }
+FUNCTION Eight<float> repeat8(float x) {
+  Eight<float> values;
+  UNROLL for (int i = 0; i < 8; i++) values.at[i] = x;
+  return values;
+}
+
+// A kernel for rows of any width takes VECTOR elements at a time: eight, or else one.
+#if VECTOR == 8
+#define load_vector(array, index) widen(load8(array + (index)))
+#define store_vector(array, index, values) store8(array + (index), values)
+#else
+#define load_vector(array, index) repeat8(float(array[index]))
+#define store_vector(array, index, values) store(array + (index), values.at[0])
+#endif
+
+// As MLX's, these pass a NaN on.
+FUNCTION float maximum(float a, float b) { return a > b || a != a ? a : b; }
+FUNCTION float minimum(float a, float b) { return a < b || a != a ? a : b; }
+
+FUNCTION float logistic(float x) { return fast_divide(1.0f, 1.0f + fast_exp(x < -80.0f ? 80.0f : -x)); }
 
 // The normal distribution's integral. Metal has no erf: this is Abramowitz and Stegun's 7.1.26.
 FUNCTION float normal_cdf(float x) {
-  const float z = fabs(x) * 0.70710678f, t = 1.0f / (1.0f + 0.3275911f * z);
+  const float z = fabs(x) * 0.70710678f, t = fast_divide(1.0f, 1.0f + 0.3275911f * z);
   const float series =
       0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
-  const float tail = 0.5f * t * series * exp(-z * z);
+  const float tail = 0.5f * t * series * fast_exp(-z * z);
   return x < 0.0f ? tail : 1.0f - tail;
 }
 
@@ -105,3 +132,21 @@ FUNCTION float activate(float x, Activation activation) {
     default: return x;
   }
 }
+
+#ifdef OPERAND
+// Eight inputs for the tensor cores, as pairs of the tag's type.
+template <typename T, typename Tag>
+FUNCTION Four<uint> load_pairs(const T* from, Tag tag) {
+  union {
+    Eight<Tag> values;
+    Four<uint> pairs;
+  } to;
+  if constexpr (sizeof(T) == sizeof(Tag)) {
+    to.values = load8(from);
+  } else {
+    const Eight<T> wide = load8(from);
+    UNROLL for (int i = 0; i < 8; i++) to.values.at[i] = narrow(wide.at[i], tag);
+  }
+  return to.pairs;
+}
+#endif

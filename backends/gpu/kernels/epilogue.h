@@ -1,15 +1,14 @@
-// What follows a large matrix product, in one pass. A block takes EACH * THREADS columns of a row.
+// What follows a large matrix product, in one pass. A thread takes one vector.
 
-const int spans = (WIDTH + EACH * THREADS - 1) / (EACH * THREADS);
-const int first = block % spans * EACH * THREADS + thread_id;
-const long row = long(block / spans) * WIDTH;
+const long at = (long(block) * THREADS + thread_id) * VECTOR;
+const int column = at % WIDTH;
 
-float values[EACH];
-UNROLL for (int i = 0; i < EACH; i++) {
-  const int column = min(first + i * THREADS, WIDTH - 1);
-  const long at = row + column;
-  values[i] = activate(float(product[at]) * SCALE + BIAS, ACTIVATION) * GATE + RESIDUAL;
-}
-UNROLL for (int i = 0; i < EACH; i++) {
-  if (first + i * THREADS < WIDTH) store(y + row + first + i * THREADS, values[i]);
+if (at < long(rows) * WIDTH) {
+  Eight<float> values = load_vector(product, at);
+  const Eight<float> biases = BIAS, gates = GATE, residuals = RESIDUAL;
+  UNROLL for (int i = 0; i < VECTOR; i++) {
+    const float value = activate(values.at[i] * SCALE + biases.at[i], ACTIVATION);
+    values.at[i] = value * gates.at[i] + residuals.at[i];
+  }
+  store_vector(y, at, values);
 }

@@ -165,6 +165,6 @@ class _Run:
         history = request.history.after(before, generated=True)
         backend = self._model.backend
         with backend.active():
-            sampler = Sampler(backend.xp)
+            sampler = Sampler(backend)
             sampler.extend([self._model.sampling(request.options, history)])
-            return int(sampler(backend.xp.array(logits[None])).ids[0])
+            return int(sampler(backend.xp.array(logits[None])).ids.tolist()[0])

@@ -1,7 +1,7 @@
 """Sketches every module's output, in a copy of the network whose modules call through a tap.
 
 The network that users run is untouched. The kernels are the backend's own: only the compiling of
-whole graphs is bypassed, since that hides their outputs.
+whole graphs and the fusions are bypassed, since those hide their outputs.
 """
 
 from collections import Counter, defaultdict
@@ -13,16 +13,27 @@ import mlx.core as mx
 import numpy as np
 
 from runner.backends.base import Backend
+from runner.backends.step import Step, StepFunction
 from runner.backends.types import Matrix
 from runner.diagnostics.compare.sketch import Sketch, Sketcher
-from runner.models.layers import SomeLayer
+from runner.models.layers import LayerNorm, SomeLayer
 
 STAGES = ("prefill", "decode")  # many positions at once, Whisper's encoder too; and one token
 
 # These return their output, then a state. A state's layout is the backend's own, and a fault in
 # it shows in the same module's next output.
 _STATEFUL = ("cached_attention", "token_shift", "wkv4", "wkv6", "wkv7")
-OPERATIONS = ("embed", "linear", "linears", "conv1d", "layer_norm", "attention", *_STATEFUL)
+_FUSIONS = ("normed_linears", "shifted_linears", "low_rank_wkv7")
+OPERATIONS = (
+    "embed",
+    "linear",
+    "sparse_linear",
+    "linears",
+    "conv1d",
+    "layer_norm",
+    "attention",
+    *_STATEFUL,
+)
 
 
 class Site(NamedTuple):
@@ -39,6 +50,7 @@ class Tracer:
         self.compiles = backend.compile(mx.negative) is not mx.negative
         self._backend = backend
         self._owners: dict[Matrix, str] = {}  # the path of the module that holds each
+        self._norms: dict[int, str] = {}  # the same for a layer norm, by its weight's identity
         self._uses: Counter[tuple[str, str]] = Counter()
         self._sketchers: defaultdict[Site, Sketcher] = defaultdict(Sketcher)
 
@@ -46,6 +58,8 @@ class Tracer:
         for path, module in network.named_modules():  # type: ignore[no-untyped-call]
             if "projection" in module:
                 self._owners[module.projection.matrix] = path
+            elif isinstance(module, LayerNorm) and module.weight is not None:
+                self._norms[id(module.weight)] = path
         return network.rebound(lambda path: cast(Backend, _Tap(self._backend, self, path)))
 
     def begin_pass(self) -> None:
@@ -68,6 +82,8 @@ class Tracer:
         return {site: self._sketchers[site].sketch() for site in sites}
 
     def call(self, path: str, operation: str, *arguments: Any, **keywords: Any) -> Any:
+        if operation == "layer_norm":  # a fusion calls it from the module that holds the norm
+            path = self._norms.get(id(arguments[1]), path)
         try:
             result = getattr(self._backend, operation)(*arguments, **keywords)
             if operation == "linears":
@@ -75,7 +91,8 @@ class Tracer:
                     self.add(self._owners[projection.matrix], "linear", [output])
             else:
                 output = result[0] if operation in _STATEFUL else result
-                self.add(path, operation, output if isinstance(output, list) else [output])
+                name = "linear" if operation == "sparse_linear" else operation
+                self.add(path, name, output if isinstance(output, list) else [output])
         except Exception:
             # Grouped layers fail together, so it is put down to the module that holds them.
             holder = path.rpartition(".")[0] if operation == "linears" else path
@@ -97,7 +114,12 @@ class _Tap:
 
         return run
 
+    def compile_step(self, function: StepFunction) -> Step:
+        return Backend.compile_step(self._backend, function)
+
     def __getattr__(self, name: str) -> Any:
+        if name in _FUSIONS:  # their plain definitions, whose parts come back through the tap
+            return partial(getattr(Backend, name), self)
         if name in OPERATIONS:
             return partial(self._tracer.call, self._path, name)
         return getattr(self._backend, name)

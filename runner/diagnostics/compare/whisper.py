@@ -199,11 +199,11 @@ class _Run:
         """What the sampler picks after the tokens `before`."""
         backend = self._model.backend
         with backend.active():
-            sampler = Sampler(backend.xp)
+            sampler = Sampler(backend)
             sampler.extend([sampling])
             for token in before:
-                sampler.advance(backend.xp.array([token]))
-            return int(sampler(backend.xp.array(logits[None])).ids[0])
+                sampler.advance(np.array([token], np.int32))
+            return int(sampler(backend.xp.array(logits[None])).ids.tolist()[0])
 
 
 def _place(sequence: TokenSequence) -> Place:

@@ -10,7 +10,7 @@ import pytest
 from runner.engine.sampler import Sampler, Sampling
 from runner.text.options import TextOptions as Options
 from runner.text.request import History
-from support.text import rwkv_of, tiny_weights
+from support.text import backend_for, rwkv_of, tiny_weights
 
 VOCABULARY = 1300
 PROMPT = [5, 7, 7, 11]
@@ -64,7 +64,7 @@ def check(name, cases):
     written = [[] for _ in cases]
     history = History().after(PROMPT, generated=False)
     with backend.active():
-        sampler = Sampler(backend.xp)
+        sampler = Sampler(backend)
         sampler.extend([model.sampling(options, history) for options in cases])
         for _ in range(30):
             logits = np.float32(favourites + random.normal(0, 1, (len(cases), VOCABULARY)))
@@ -92,7 +92,7 @@ def test_each_row_alone_follows_the_plain_rules(name):
 
 def test_tokens_are_drawn_as_often_as_they_are_likely():
     chances = np.array([0.1, 0.5, 0.05, 0.35])
-    sampler = Sampler(np)
+    sampler = Sampler(backend_for("cpu"))
     sampler.extend([Sampling(1, top_p=0.9, random=np.random.default_rng(0))])
     ids = [sampler(np.log(np.float32(chances))[None])[0][0] for _ in range(2000)]
     expected = np.array([0.1, 0.5, 0, 0.35]) / 0.95
@@ -100,11 +100,11 @@ def test_tokens_are_drawn_as_often_as_they_are_likely():
     assert 2 not in ids
 
 
-@pytest.mark.parametrize("xp", [np, mx], ids=["numpy", "mlx"])
-def test_forced_tokens_override_the_logits_and_get_their_log_probabilities(xp):
-    sampler, chances = Sampler(xp), np.float32([[0.1, 0.6, 0.3]] * 2)
+@pytest.mark.parametrize("name", ["auto", "runs-ahead"])
+def test_forced_tokens_override_the_logits_and_get_their_log_probabilities(name):
+    sampler, chances = Sampler(backend_for(name)), np.float32([[0.1, 0.6, 0.3]] * 2)
     sampler.extend([Sampling(logprobs=True), Sampling(forced=iter([0, 2]))])
     for forced in (0, 2):
-        sampled = sampler(xp.array(np.log(chances)))
+        sampled = sampler(np.log(chances))
         assert sampled.ids.tolist() == [1, forced]
         assert np.exp(sampled.logprobs.tolist()) == pytest.approx(chances[0, [1, forced]])

@@ -1,14 +1,15 @@
-import mlx.core as mx
 import numpy as np
 import pytest
 
 from runner.engine.hypothesis import looping_tokens
 from runner.engine.sampler import Sampler, Sampling
 from runner.engine.timestamps import TimestampRules
+from support.text import backend_for
 
 
-def sampler_for(xp, tokenizer, speech_until):
-    rules, sampler = TimestampRules(xp, tokenizer), Sampler(xp)
+def sampler_for(name, tokenizer, speech_until):
+    backend = backend_for(name)
+    rules, sampler = TimestampRules(backend.xp, tokenizer), Sampler(backend)
     sampler.extend([Sampling(processors={rules: seconds}) for seconds in speech_until])
     return sampler
 
@@ -30,27 +31,27 @@ def plainly_allowed(logits, tokens, tokenizer):
     return allowed & (ids >= zero) if weights[zero:].sum() > weights[:zero].max() else allowed
 
 
-@pytest.mark.parametrize("xp", [np, mx], ids=["numpy", "mlx"])
-def test_batched_rules_equal_the_plain_ones(tokenizer, xp):
+@pytest.mark.parametrize("name", ["auto", "runs-ahead"])
+def test_batched_rules_equal_the_plain_ones(tokenizer, name):
     draw, rows = np.random.default_rng(0), 12
-    sampler, tokens = sampler_for(xp, tokenizer, [0] * rows), [[] for _ in range(rows)]
+    sampler, tokens = sampler_for(name, tokenizer, [0] * rows), [[] for _ in range(rows)]
     for _ in range(40):
         logits = draw.normal(0, 2, (rows, tokenizer.size)).astype(np.float32)
         logits[:, tokenizer.timestamp_begin :] -= 6
         for row, past in enumerate(tokens):  # favour times just before and after the latest
             latest = max([tokenizer.timestamp_begin, *past])
             logits[row, latest - 20 : latest + 40] += 6
-        found = np.array(sampler(xp.array(logits)).logits)
+        found = np.array(sampler(logits).logits[:])
         for row in range(rows):
             allowed = plainly_allowed(logits[row], tokens[row], tokenizer)
             np.testing.assert_array_equal(found[row], np.where(allowed, logits[row], -np.inf))
             tokens[row].append(int(found[row].argmax()))
-        sampler.advance(xp.array([row[-1] for row in tokens]))
+        sampler.advance(np.array([row[-1] for row in tokens], np.int32))
     assert 0.1 < np.mean(np.array(tokens) >= tokenizer.timestamp_begin) < 0.9
 
 
 def test_a_segment_opened_before_the_speech_ends_must_be_written(tokenizer):
-    sampler, zero = sampler_for(np, tokenizer, [0, 10.0, 10.01]), tokenizer.timestamp_begin
+    sampler, zero = sampler_for("cpu", tokenizer, [0, 10.0, 10.01]), tokenizer.timestamp_begin
     for token in (zero, 40, zero + 500, zero + 500):
         sampler.advance(np.full(3, token))
     found = sampler(np.zeros((3, tokenizer.size), np.float32)).logits
