@@ -126,7 +126,7 @@ class Accelerate(Backend):
         )
         words, stored = (
             np.require(weight.words, None, ["C", "A"]),
-            self._module.Format[self.precision],
+            self._module.Format[f"int{weight.bits}"],
         )
         packed = self._engine.pack_quantized(words, scales, biases, stored)
         return _Packed(*weight.shape, (), weight.bits, weight.group, packed=packed)

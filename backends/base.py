@@ -140,7 +140,11 @@ class Backend(ABC):
 
     def pack(self, weight: Tensor, exact: bool = False) -> Matrix:
         """Lay out an (outputs, inputs) weight, quantised if the precision asks and not `exact`."""
-        if isinstance(weight, Quantized) and weight.bits == self.bits:
+        if (
+            isinstance(weight, Quantized)
+            and self.bits
+            and (weight.bits == self.bits or weight.pinned)
+        ):
             return self.pack_quantized(weight)
         values = dense(weight)
         if self.bits and not exact and can_quantize(values.shape):

@@ -61,6 +61,15 @@ def convert(
     return Path(output)
 
 
+def pull(model: str, revision: str | None) -> None:
+    """Fetch every file that a model of either kind needs."""
+    published = read_published(locate(model, revision, False, None), None)
+    if published.family == "whisper":
+        as_whisper(published, False)
+    elif _needs_neox(as_rwkv(published)):
+        neox_tokenizer()
+
+
 def _open_either(model: str, revision: str | None, offline: bool) -> tuple[Checkpoint, Family]:
     published = read_published(locate(model, revision, offline, None), None)
     if published.family == "whisper":
@@ -68,10 +77,15 @@ def _open_either(model: str, revision: str | None, offline: bool) -> tuple[Check
     return _with_tokenizer(as_rwkv(published), offline), "rwkv"
 
 
-def _with_tokenizer(checkpoint: Checkpoint, offline: bool) -> Checkpoint:
+def _needs_neox(checkpoint: Checkpoint) -> bool:
     """NeoX's is the one standard tokenizer that a later load would have to download."""
     table = checkpoint.tensors.get("emb.weight")
-    if checkpoint.tokenizer or table is None or table.shape[:1] not in _NEOX_ROWS:
+    own = checkpoint.tokenizer or checkpoint.vocabulary
+    return not own and table is not None and table.shape[:1] in _NEOX_ROWS
+
+
+def _with_tokenizer(checkpoint: Checkpoint, offline: bool) -> Checkpoint:
+    if not _needs_neox(checkpoint):
         return checkpoint
     try:
         return replace(checkpoint, tokenizer=neox_tokenizer(offline))
@@ -103,7 +117,7 @@ def _stored_tensors(
 def _rounded(name: str, matrix: Tensor, precision: str, backend: Backend) -> Tensor:
     """What `Backend.pack` would keep of a layer's weight."""
     bits = _BITS.get(precision)
-    if isinstance(matrix, Quantized) and matrix.bits == bits:
+    if isinstance(matrix, Quantized) and bits and (matrix.bits == bits or matrix.pinned):
         return matrix
     values = dense(matrix)
     if bits and can_quantize(values.shape):

@@ -1,6 +1,6 @@
 """A model as found on disk, whatever layout it was published in."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,5 +15,7 @@ class Checkpoint:
     # nothing; the pages are given back when the array is dropped.
     tensors: Mapping[str, Tensor]
     tokenizer: Path | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)  # from its generation config
+    settings: Mapping[str, Any] = field(default_factory=dict)  # Whisper's decoding, RWKV's chat
     bits: int | None = None  # if it is stored quantised
+    vocabulary: list[bytes] | None = None  # each token's, if they are in the weights' own file
+    unused_vocabularies: Sequence[str] = ()  # files beside it that a user may have meant

@@ -66,9 +66,9 @@ def write(folder: Path, checkpoint: Checkpoint, family: Family) -> None:
         layer = name.removesuffix(".weight")
         arrays[name] = tensor.words
         arrays[f"{layer}.scales"], arrays[f"{layer}.biases"] = tensor.scales, tensor.biases
-        quantization.setdefault("bits", tensor.bits)
-        if quantization.setdefault("group_size", tensor.group) != tensor.group:
-            quantization[layer] = {"bits": tensor.bits, "group_size": tensor.group}
+        own = {"bits": tensor.bits, "group_size": tensor.group}
+        if {key: quantization.setdefault(key, value) for key, value in own.items()} != own:
+            quantization[layer] = own
     safetensors.write(folder / _WEIGHTS, arrays, {"format": "mlx"})
 
     config: dict[str, Any] = {FORMAT_KEY: FORMAT_VERSION, "model_type": family}
@@ -77,7 +77,9 @@ def write(folder: Path, checkpoint: Checkpoint, family: Family) -> None:
     files = {"config.json": _json(config)}
     if checkpoint.settings:
         files["generation_config.json"] = _json(dict(checkpoint.settings))
-    if checkpoint.tokenizer:
+    if checkpoint.vocabulary:
+        files["vocab.txt"] = "".join(f"{piece!r}\n" for piece in checkpoint.vocabulary).encode()
+    elif checkpoint.tokenizer:
         with reading(checkpoint.tokenizer):
             files[checkpoint.tokenizer.name] = checkpoint.tokenizer.read_bytes()
     for name, data in files.items():

@@ -70,6 +70,9 @@ class MappedFile:
         if start < 0 or size < 0 or start + size > self.size:
             raise Malformed("it is cut short or damaged; fetch or copy it again")
 
+    def starts_with(self, magic: bytes) -> bool:
+        return self._map[: len(magic)] == magic
+
     def read(self, start: int, size: int) -> bytes:
         self.check(start, size)
         return self._map[start : start + size]

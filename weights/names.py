@@ -12,6 +12,7 @@ DEFAULT_RWKV = "fla-hub/rwkv7-0.4B-g1"
 _SMALLER = ("tiny", "base", "small", "medium")
 _OPENAI = (*_SMALLER, *(f"{size}.en" for size in _SMALLER), "large-v2", "large-v3")
 _DISTILLED = ("small.en", "medium.en", "large-v2", "large-v3")
+_G1K = ("1.5", "2.9", "7.2", "13.3")
 _G1D = "BlinkDL/rwkv7-g1:rwkv7-g1d"
 
 SHORT_NAMES: dict[Family, dict[str, str]] = {
@@ -27,7 +28,7 @@ SHORT_NAMES: dict[Family, dict[str, str]] = {
         "demo": str(DEMO),
         "rwkv7-0.1b": "fla-hub/rwkv7-0.1B-g1",
         "rwkv7-0.4b": DEFAULT_RWKV,
-        "rwkv7-1.5b": "RWKV/RWKV7-G1k-1.5B-20260930",
+        **{f"rwkv7-{size}b": f"RWKV/RWKV7-G1k-{size}B-20260930" for size in _G1K},
         "rwkv7-g1d-0.1b": f"{_G1D}-0.1b-20260129-ctx8192.pth",
         "rwkv7-g1d-0.4b": f"{_G1D}-0.4b-20260210-ctx8192.pth",
         "rwkv6-1.6b": "BlinkDL/rwkv-6-world:RWKV-x060-World-1B6-v2.1-20240328-ctx4096.pth",

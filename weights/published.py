@@ -1,8 +1,11 @@
 """A checkpoint's tensors under the names they were published with, from any kind of file."""
 
 import json
+import math
+import re
+from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +18,7 @@ from runner.weights import safetensors
 from runner.weights.hub import is_inside
 from runner.weights.mapped import Arrays, Lazy, Malformed, MappedFile, reading
 from runner.weights.names import TITLES, Family
-from runner.weights.quantize import Quantized, Tensor
+from runner.weights.quantize import Quantized, Tensor, widened
 from runner.weights.sources import Source, wrong_family
 
 FORMAT_KEY = "runner_format"  # in the config.json of a converted model
@@ -25,7 +28,7 @@ MAX_JSON_BYTES = 32 << 20
 Makers = dict[str, Callable[[], Tensor]]
 
 _USE_ORIGINAL = "use the checkpoint that it was made from"
-_GGUF = f"it is a GGUF file, for llama.cpp; {_USE_ORIGINAL}"
+_GGUF = f"it is a GGUF file, which runner reads only as an RWKV model; {_USE_ORIGINAL}"
 _CTRANSLATE = f"it is a CTranslate2 file, for faster-whisper; {_USE_ORIGINAL}"
 # Magic bytes, and why such a file cannot be read.
 _UNSUPPORTED_FORMATS = {
@@ -45,6 +48,7 @@ class Published:
     tensors: Lazy[Tensor]
     config: Mapping[str, Any]  # config.json, and the plain values in a torch file
     bits: int | None
+    vocabulary: list[bytes] | None = None  # a GGUF file's
 
     @property
     def family(self) -> Family | None:
@@ -76,6 +80,13 @@ def read_published(source: Source, family: Family | None) -> Published:
         )
     if not source.downloaded:
         _check_before_download(source, config, family)
+    path = source.get(source.weights)
+    with reading(path):
+        if family != "whisper" and MappedFile(path).starts_with(b"GGUF"):
+            from runner.weights import gguf  # its package is slow to import
+
+            makers, own, bits, vocabulary = gguf.read(path)
+            return Published(source, Lazy(makers), own, bits, vocabulary)
     arrays, extras = _read_weights(source)
     tensors, bits = _join_quantized(source.name, arrays, config.get("quantization"))
     return Published(source, tensors, {**extras, **config}, bits)
@@ -118,7 +129,7 @@ def _check_before_download(
     source: Source, config: Mapping[str, Any], family: Family | None
 ) -> None:
     """Refuse a wrong model by its config, to save the download. Later, the tensors decide."""
-    if source.weights.endswith(".gguf"):
+    if source.weights.endswith(".gguf") and family == "whisper":
         raise ModelError(f"cannot read {source.name}: {_GGUF}")
     if source.weights == "model.bin" and "suppress_ids" in config:
         raise ModelError(f"cannot read {source.name}: {_CTRANSLATE}")
@@ -148,7 +159,7 @@ def _read_weights(source: Source) -> tuple[Arrays, Mapping[str, Any]]:
 def _join_quantized(model: str, arrays: Arrays, settings: Any) -> tuple[Lazy[Tensor], int | None]:
     """Make one tensor of each `weight`, `scales` and `biases` that MLX stores for a layer."""
     makers: Makers = dict(arrays.makers)
-    widths = []
+    layers: dict[str, Quantized] = {}
     for layer in [name.removesuffix(".scales") for name in arrays if name.endswith(".scales")]:
         parts = [f"{layer}.{part}" for part in ("weight", "scales", "biases")]
         if not isinstance(settings, dict):
@@ -158,11 +169,12 @@ def _join_quantized(model: str, arrays: Arrays, settings: Any) -> tuple[Lazy[Ten
         if own.get("mode", "affine") != "affine" or not all(part in arrays for part in parts):
             raise ModelError(f"{model} is not in MLX's affine quantisation; {_USE_ORIGINAL}")
         make = partial(_quantized, arrays, parts, bits)
-        if type(bits) is not int or not _is_consistent(make(), own.get("group_size")):
+        if type(bits) is not int or not _is_consistent(
+            layers.setdefault(parts[0], make()), own.get("group_size")
+        ):
             raise ModelError(f"{model}: {layer} is not quantised as config.json says")
         makers[parts[0]] = make
         del makers[parts[1]], makers[parts[2]]
-        widths.append(bits)
     for name, maker in makers.items():
         tensor = maker() if name.endswith("weight") else None
         if isinstance(tensor, np.ndarray) and tensor.dtype not in _FLOATS:
@@ -170,8 +182,23 @@ def _join_quantized(model: str, arrays: Arrays, settings: Any) -> tuple[Lazy[Ten
                 f"{model} is quantised in a way that runner cannot read "
                 f"({name[:80]} is {tensor.dtype}); {_USE_ORIGINAL}"
             )
-    # A mixed model runs at its largest bit width, so that no layer is requantised to fewer bits.
-    return Lazy(makers), max(widths, default=None)
+    bits = _usual_bits(layers)
+    for name, each in layers.items():
+        if bits == 4 and each.bits > 4:  # no layer is rounded again to fewer bits
+            makers[name] = partial(_pinned, makers[name])
+    return Lazy(makers), bits
+
+
+def _usual_bits(layers: Mapping[str, Quantized]) -> int | None:
+    """That of most of the blocks' weights. A small model's table and head outweigh them all."""
+    sizes: Counter[int] = Counter()
+    for name, layer in layers.items():
+        sizes[layer.bits] += math.prod(layer.shape) if re.search(r"\.\d+\.", name) else 1
+    return max(sizes, key=lambda bits: (sizes[bits], bits), default=None)
+
+
+def _pinned(make: Callable[[], Any]) -> Quantized:
+    return replace(widened(make()), pinned=True)
 
 
 def _quantized(arrays: Arrays, parts: list[str], bits: Any) -> Quantized:

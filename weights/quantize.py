@@ -1,6 +1,6 @@
 """MLX's affine quantisation: each group of weights in a row is `scale * level + bias`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ class Quantized:
     scales: NDArray[Any]  # (outputs, groups)
     biases: NDArray[Any]  # (outputs, groups)
     bits: int
+    pinned: bool = False  # its model has other bits, and it keeps its own in any quantised run
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -49,19 +50,28 @@ def quantize(matrix: NDArray[Any], bits: int) -> Quantized:
     return Quantized(packed.view(np.uint32), scales, biases, bits)
 
 
+def widened(tensor: Quantized) -> Quantized:
+    """The same values, with each level in 8 bits."""
+    return replace(tensor, words=_levels(tensor).astype(np.uint8).view(np.uint32), bits=8)
+
+
 def dense(tensor: Tensor) -> NDArray[Any]:
     """The tensor's values: itself, or float32 if it is quantised."""
     if not isinstance(tensor, Quantized):
         return tensor
     outputs, inputs = tensor.shape
-    # A row is one little-endian stream of bits, so a level may straddle two bytes.
-    levels = np.ascontiguousarray(tensor.words).view(np.uint8)
-    if tensor.bits != 8:
-        stream = np.pad(levels, ((0, 0), (0, 1)))
-        byte, shift = np.divmod(np.arange(inputs) * tensor.bits, 8)
-        pairs = stream.take(byte, axis=1) | stream.take(byte + 1, axis=1).astype(np.uint16) << 8
-        levels = pairs >> shift.astype(np.uint16) & (2**tensor.bits - 1)
-    values: NDArray[np.float32] = levels.astype(np.float32).reshape(outputs, -1, tensor.group)
+    values = _levels(tensor).astype(np.float32).reshape(outputs, -1, tensor.group)
     values *= tensor.scales.astype(np.float32)[..., None]
     values += tensor.biases.astype(np.float32)[..., None]
     return values.reshape(outputs, inputs)
+
+
+def _levels(tensor: Quantized) -> NDArray[Any]:
+    # A row is one little-endian stream of bits, so a level may straddle two bytes.
+    levels: NDArray[Any] = np.ascontiguousarray(tensor.words).view(np.uint8)
+    if tensor.bits != 8:
+        stream = np.pad(levels, ((0, 0), (0, 1)))
+        byte, shift = np.divmod(np.arange(tensor.shape[1]) * tensor.bits, 8)
+        pairs = stream.take(byte, axis=1) | stream.take(byte + 1, axis=1).astype(np.uint16) << 8
+        levels = pairs >> shift.astype(np.uint16) & (2**tensor.bits - 1)
+    return levels

@@ -2,13 +2,17 @@
 
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from runner.errors import ModelError, RunnerWarning
 from runner.weights import hub
 from runner.weights.checkpoint import Checkpoint
+from runner.weights.companions import find_vocabulary, text_settings
 from runner.weights.mapped import Lazy
 from runner.weights.names import DEFAULT_RWKV, SHORT_NAMES
 from runner.weights.published import Makers, Published, read_published
@@ -16,12 +20,6 @@ from runner.weights.quantize import Tensor, dense
 from runner.weights.renaming import rename
 from runner.weights.sources import locate
 
-_TOKENIZER_FILES = (
-    "vocab.txt",
-    "tokenizer.json",
-    "rwkv_vocab_v20230424.json",
-    "20B_tokenizer.json",
-)
 _NEOX_REPOS = ("RWKV/rwkv-4-169m-pile", "RWKV/rwkv-4-430m-pile")
 
 _PREFIXES = ((r"^(_forward_module|_orig_mod|rwkv7?)\.", ""),)
@@ -54,14 +52,17 @@ _FLA = (
 _FLA_LOW_RANK = re.compile(r".*\.att\.[wavg][12]")
 
 _NATIVE = re.compile(
-    r"(emb|head)\.weight|ln_out\.(weight|bias)|blocks\.\d+\.("
-    r"(ln[012]|att\.ln_x)\.(weight|bias)|(att|ffn)\.(receptance|key|value|output|gate)\.weight|"
+    r"emb\.weight|(head|ln_out)\.(weight|bias)|blocks\.\d+\.("
+    r"(ln[012]|att\.ln_x|(att|ffn)\.(receptance|key|value|output|gate))\.(weight|bias)|"
     r"(att|ffn)\.(x_\w|time_(mix|maa)_\w\d?)|"
-    r"att\.([wavg][012]|k_k|k_a|r_k|time_(decay(_w[12])?|first|faaaa)))"
+    r"att\.([wavg][012]|k_k|k_a|r_k|time_(decay(_w[12])?|first|faaaa|state)))"
 )
+# Tensors outside the network, such as an optimiser's or a reward head's, change no result.
+_INSIDE = re.compile(r"blocks\.|emb|head|ln_|pos_emb")
 # Part of a tensor's name, and the variant that it identifies.
 _UNSUPPORTED_VARIANTS = {
     "qkv.": "RWKV-7b, which adds attention layers",
+    ".ffn.enn.": "RWKV-8, which adds DeepEmbed layers",
     ".s_emb": "RWKV-7a, which adds DeepEmbed layers",
     ".self_attn.": "a hybrid of RWKV and a transformer such as Qwen",
     ".attn.q_proj.": "a hybrid of RWKV and a transformer",
@@ -86,16 +87,25 @@ def as_rwkv(published: Published) -> Checkpoint:
     tensors = Lazy(_native(published))
     if _is_web_rwkv(tensors):
         raise published.refusal("is converted for web-rwkv; use the .pth that it was made from")
-    if unknown := [name for name in tensors if not _NATIVE.fullmatch(name)]:
+    unknown = [name for name in tensors if not _NATIVE.fullmatch(name)]
+    if inside := next(filter(_INSIDE.match, unknown), None):
+        raise published.refusal(
+            f"has {inside[:80]}, which is no part of RWKV 4 to 7; without it, the results "
+            "would be wrong"
+        )
+    if unknown:
         warnings.warn(
-            f"{published.source.name} has {len(unknown)} tensor(s) that are no part of RWKV 4 to 7 "
-            f"and are ignored, such as {unknown[0][:80]}",
+            f"{published.source.name} has {len(unknown)} tensor(s) outside the network, which "
+            f"are ignored, such as {unknown[0][:80]}",
             RunnerWarning,
             stacklevel=1,
         )
-    source = published.source
-    tokenizer = source.find("rwkv_vocab_v20230424.txt") or source.companion(*_TOKENIZER_FILES)
-    return Checkpoint(source.name, tensors, tokenizer, bits=published.bits)
+    vocabulary = published.vocabulary
+    tokenizer, unused = (None, []) if vocabulary else find_vocabulary(published.source)
+    settings = text_settings(published)
+    return Checkpoint(
+        published.source.name, tensors, tokenizer, settings, published.bits, vocabulary, unused
+    )
 
 
 def neox_tokenizer(offline: bool = False) -> Path:
@@ -108,12 +118,24 @@ def neox_tokenizer(offline: bool = False) -> Path:
         ) from error
 
 
+def tuned_states(tensors: Mapping[str, Tensor]) -> list[NDArray[np.float32]]:
+    """Each block's initial state as (heads, key, value); none if the file is not state-tuned."""
+    names = rename({name: name for name in tensors if name.endswith(".time_state")}, _PREFIXES)
+    if names and (other := next((n for n in tensors if n not in names.values()), None)):
+        raise ModelError(f"it holds more than a tuned state, such as {other[:80]}; is it a model?")
+    wanted = [names.get(f"blocks.{block}.att.time_state") for block in range(len(names))]
+    states = [dense(tensors[name]).astype(np.float32) for name in wanted if name]
+    if len(states) < len(names) or not all(s.ndim == 3 and np.isfinite(s).all() for s in states):
+        raise ModelError("its time_state tensors are not finite matrices, one set for each block")
+    return [np.ascontiguousarray(state.swapaxes(1, 2)) for state in states]  # stored value first
+
+
 def _refuse_unsupported(published: Published) -> None:
     names = list(published.tensors)
     if published.family == "whisper":
         return
     if names and all(name.endswith("time_state") for name in names):
-        raise published.refusal("is an initial state (time_state alone), not a model")
+        raise published.refusal("is an initial state, not a model; give it as --load-state")
     if "_strategy" in published.config:
         raise published.refusal(
             "is already converted by the rwkv package (it has a _strategy); use the original .pth"

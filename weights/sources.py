@@ -21,7 +21,7 @@ USUAL_NAMES = (
     "pytorch_model.bin.index.json",
 )
 # Unsupported formats are listed too, so that the error can name the format.
-_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".npz", ".st", ".gguf")
+SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".npz", ".st", ".gguf")
 _MAX_LISTED = 40
 
 
@@ -71,9 +71,9 @@ def locate(model: str, revision: str | None, offline: bool, family: Family | Non
             raise UsageError(f"--revision is for Hub repos, and {model} is on this machine")
         return _on_disk(model, Path(path))
     repo, _, file = target.partition(":")
-    if hub.REPO_ID.fullmatch(repo) and not repo.endswith(_SUFFIXES):
+    if hub.REPO_ID.fullmatch(repo) and not repo.endswith(SUFFIXES):
         return _on_hub(target, repo, file, revision, offline)
-    if "/" in model or model.endswith(_SUFFIXES):
+    if "/" in model or model.endswith(SUFFIXES):
         raise ModelError(f"cannot find the model {model}: no such file or folder")
     known = [name for key, names in SHORT_NAMES.items() if family in (key, None) for name in names]
     close = difflib.get_close_matches(model.lower(), known, 1)
@@ -121,14 +121,16 @@ def _candidates(files: Set[str], within: str) -> list[str]:
 
 
 def _checkpoints(files: Set[str]) -> list[str]:
-    found = [file for file in files if file.endswith(_SUFFIXES) and file != "training_args.bin"]
+    found = [file for file in files if file.endswith(SUFFIXES) and file != "training_args.bin"]
     return sorted([file for file in found if not file.endswith((".gguf", ".st"))] or found)
 
 
 def _only(name: str, found: list[str], prefix: str) -> str:
     if not found:
-        raise ModelError(f"{name} holds no checkpoint (.safetensors, .pth, .pt, .bin or .npz)")
-    if len(found) > 1 and not found[0].endswith(".gguf"):
+        raise ModelError(
+            f"{name} holds no checkpoint (.safetensors, .pth, .pt, .bin, .npz or .gguf)"
+        )
+    if len(found) > 1:
         raise ModelError(
             f"{name} holds {len(found)} checkpoints; give one as --model:{_listing(found, prefix)}"
         )

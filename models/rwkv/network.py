@@ -31,6 +31,10 @@ class Block(Layer):
         self.att = kind(builder / "att", width)
         self.ln2 = builder.layer_norm("ln2", width)
         self.ffn = ChannelMix(builder / "ffn", width, kind)
+        self.initial = self.att.new_state()
+        if "att.time_state" in builder:  # state-tuned, and stored as (heads, value, key)
+            tuned = builder.array("att.time_state", *self.initial.shape)
+            self.initial = np.ascontiguousarray(tuned.swapaxes(-1, -2), np.float32)
 
     def __call__(self, x: mx.array, state: State, carry: Any) -> tuple[mx.array, State, Any]:
         x, att_shift, wkv, carry = self.att(x, self.ln1, state[0], state[1], carry)
@@ -56,7 +60,7 @@ class RwkvNetwork(Layer):
             self.blocks = [Block(part, self.width, kind) for part in builder.numbered("blocks")]
             self.ln_out = builder.layer_norm("ln_out", self.width)
         shift = np.zeros(self.width, np.float32)
-        parts = [part for block in self.blocks for part in (shift, block.att.new_state(), shift)]
+        parts = [part for block in self.blocks for part in (shift, block.initial, shift)]
         self._blank = [mx.array(part[None]) for part in parts]  # made once: uploads are slow
 
     def new_state(self, batch: int = 1) -> State:

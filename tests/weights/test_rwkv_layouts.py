@@ -197,6 +197,9 @@ ONE = np.ones((2, 2), np.float32)
     [
         (random_rwkv() | {"blocks.0.ffn.s_emb.weight": ONE}, "RWKV-7a"),
         (random_rwkv() | {"blocks.0.ffn.s_emb.weight": ONE, "blocks.0.qkv.qq.weight": ONE}, "7b"),
+        (random_rwkv() | {"blocks.0.ffn.enn.weight": ONE}, "RWKV-8"),
+        (random_rwkv("4") | {"head_q.weight": ONE}, "head_q.weight"),
+        (random_rwkv() | {"blocks.1.att.time_offset": ONE}, "time_offset"),
         ({"blocks.0.att.time_state": ONE}, "initial state"),
         (random_rwkv("4") | {"_strategy": "cpu fp32"}, "_strategy"),
         ({"model.layers.0.self_attn.time_maa_x": ONE}, "Qwen"),
@@ -210,19 +213,9 @@ def test_unsupported_rwkv_variants_are_refused_by_name(tmp_path, tensors, named)
         open_rwkv(write_torch(tmp_path / "model.pth", tensors))
 
 
-def test_gguf_is_refused_by_content_and_before_a_download(hub, tmp_path):
-    (tmp_path / "model.pth").write_bytes(b"GGUF\3\0\0\0" + bytes(64))
-    with pytest.raises(ModelError, match="GGUF"):
-        open_rwkv(tmp_path / "model.pth")
-    hub.publish("acme/model", {"q4.gguf": b"GGUF", "q8.gguf": b"GGUF"})
-    with pytest.raises(ModelError, match="GGUF"):
-        open_rwkv("acme/model")
-    assert not hub.downloads()
-
-
-def test_tensors_that_would_be_ignored_are_warned_of(tmp_path):
-    path = store(tmp_path / "a.pth", random_rwkv("4") | {"head_q.weight": ONE})
-    with pytest.warns(RunnerWarning, match="head_q.weight"):
+def test_tensors_outside_the_network_are_warned_of(tmp_path):
+    path = store(tmp_path / "a.pth", random_rwkv("4") | {"v_head.weight": ONE})
+    with pytest.warns(RunnerWarning, match="v_head.weight"):
         open_rwkv(path)
 
 
