@@ -146,8 +146,8 @@ def _take_settings(values: dict[str, Any]) -> dict[str, Any]:
     save, against = values["save"], values["against"]
     if save is not None and against is not None:
         raise UsageError("give --save or --against, not both")
-    read = ("model", "tokenizer", "prompt_file", "batch", "load_state")
-    options.check_target(save, *map(values.get, read))
+    read = ("model", "tokenizer", "batch", "load_state")
+    options.check_target(save, *map(values.get, read), *values.get("prompt_file", ()))
     if listed is None and backend != "auto":
         alone = save is not None or against is not None or backend == "cpu"
         # Against the same quantised weights, a far smaller fault shows.

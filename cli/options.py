@@ -1,6 +1,7 @@
 """The options that every model command takes."""
 
 import os
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from runner.backends import BACKENDS, PRECISIONS, host
 from runner.cli import terminal
 from runner.errors import OutputError, UsageError
 from runner.options import Declared, declared
+from runner.weights.names import SHORT_NAMES
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -75,6 +77,15 @@ class _Path(click.Path):
 PATH = _Path()
 
 
+def _seed(value: Any) -> Any:
+    return value if value == "random" else click.IntRange(min=0).convert(value, None, None)
+
+
+def random_seed(text: str, default: int | None = None) -> Callable[[Command], Command]:
+    """--seed, which may also be "random"."""
+    return click.option("--seed", type=_seed, default=default, metavar="N|random", help=text)
+
+
 def check_target(target: str | None, *sources: str | None) -> None:
     """Refuse, before any work, a file to save that cannot be written or that the command reads."""
     if target is None:
@@ -82,11 +93,34 @@ def check_target(target: str | None, *sources: str | None) -> None:
     path = Path(target)
     if target == "-" or path.is_dir() or not path.parent.is_dir():
         raise OutputError(f"cannot write {target}: name a file in a folder that exists")
+    if path.is_file() or not path.exists():  # a device or a pipe is written in place
+        try:
+            tempfile.TemporaryFile(dir=path.resolve().parent).close()
+        except OSError as error:
+            raise OutputError(f"cannot write {target}: {error.strerror}") from error
     for source in filter(None, sources):
         with suppress(OSError):  # one of them is not there
             is_weights = path.suffix in (".safetensors", ".pth", ".bin") and path.is_file()
             if path.samefile(source) or (is_weights and path.parent.samefile(source)):
                 raise UsageError(f"saving to {target} would overwrite the input {source}")
+
+
+def grouped(*titles: tuple[str, str]) -> type[click.Command]:
+    """A command whose help starts a titled section at each of these (option's name, title)."""
+
+    class Grouped(click.Command):
+        def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+            sections: dict[str, list[tuple[str, str]]] = {}
+            title = "Options"
+            for parameter in self.get_params(ctx):
+                title = dict(titles).get(parameter.name or "", title)
+                if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
+                    sections.setdefault(title, []).append(row)
+            for title, rows in sections.items():
+                with formatter.section(title):
+                    formatter.write_dl(rows)
+
+    return Grouped
 
 
 def _chosen_backend(context: click.Context, _: click.Parameter, after: str | None) -> str:
@@ -127,7 +161,8 @@ quiet = click.option(
 
 
 def model(default: str | None, *aliases: str) -> Callable[[Command], Command]:
-    """--model, --revision and --offline."""
+    """--model, --revision and --offline. A variable may replace a family's default."""
+    family = "WHISPER" if default in SHORT_NAMES["whisper"] else "RWKV"
     return combined(
         click.option(
             "-m",
@@ -136,6 +171,8 @@ def model(default: str | None, *aliases: str) -> Callable[[Command], Command]:
             "model",
             type=PATH,
             metavar="MODEL",
+            envvar=default and f"RUNNER_{family}_MODEL",
+            show_envvar=True,
             show_default=True,
             help="A short name, Hub repo id, REPO:FILE, or local file or folder.",
             **({"required": True} if default is None else {"default": default}),

@@ -1,9 +1,13 @@
 """Prompts and batches from files and pipes, however an editor saved them."""
 
+import fcntl
 import json
 import math
+import os
+import re
 import sys
-from collections.abc import Collection, Iterator
+import termios
+from collections.abc import Collection, Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +17,8 @@ from runner.errors import InputError
 
 MAX_PROMPT_BYTES = 64 << 20
 MAX_BATCH_BYTES = 256 << 20
+MAX_FIELD_WARNINGS = 10
+_VISIBLE = re.compile(r"\S")
 
 
 def read_text(path: str, limit: int = MAX_PROMPT_BYTES) -> str:
@@ -35,6 +41,7 @@ def read_text(path: str, limit: int = MAX_PROMPT_BYTES) -> str:
         raise InputError(
             f"{name}, line {line}: not valid {error.encoding.upper()}; save it as UTF-8"
         ) from None
+    del data
     if "\0" in text:
         terminal.warn(f"{name} has NUL characters; if it is UTF-16 text, save it as UTF-8")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
@@ -42,11 +49,35 @@ def read_text(path: str, limit: int = MAX_PROMPT_BYTES) -> str:
 
 def trimmed(text: str) -> str:
     """Without the last line end or the blank lines around it, which editors and `echo` add."""
-    if not (content := text.strip()):
+    if not (first := _VISIBLE.search(text)):
         return ""
-    start = len(text) - len(text.lstrip())
-    end = text.find("\n", start + len(content))
-    return text[text.rfind("\n", 0, start) + 1 : end if end >= 0 else None]
+    end = text.find("\n", len(text.rstrip()))
+    return text[text.rfind("\n", 0, first.start()) + 1 : end if end >= 0 else None]
+
+
+def joined(parts: Sequence[str]) -> str:
+    """Several inputs as one prompt, with a blank line between each two."""
+    filled = [part for part in parts if part]
+    if len(filled) > 1 and sum(map(len, filled)) > MAX_PROMPT_BYTES:
+        raise InputError(f"the prompts together are over the limit of {MAX_PROMPT_BYTES >> 20} MiB")
+    return "\n\n".join(filled)
+
+
+def is_piped() -> bool:
+    return bool(sys.stdin) and not sys.stdin.isatty()
+
+
+def holds_input() -> bool:
+    """Whether piped input is waiting, found without taking any of it."""
+    if not is_piped():
+        return False
+    if (stream := sys.stdin.buffer).seekable():
+        here = stream.tell()
+        return stream.seek(0, os.SEEK_END) > stream.seek(here)
+    try:
+        return any(fcntl.ioctl(stream, termios.FIONREAD, bytes(4)))
+    except OSError:  # a device
+        return False
 
 
 def source_name(path: str) -> str:
@@ -55,7 +86,8 @@ def source_name(path: str) -> str:
 
 def read_batch(path: str) -> str:
     text = read_text(path, MAX_BATCH_BYTES)
-    if (first := text.lstrip()[:1]) in ("", "["):
+    found = _VISIBLE.search(text)
+    if (first := found[0] if found else "") in ("", "["):
         problem = "is one JSON array; `jq -c .[]` makes lines of it" if first else "is empty"
         raise InputError(f"{source_name(path)} {problem}")
     return text
@@ -72,8 +104,8 @@ def batch_requests(
 ) -> Iterator[Request | InputError]:
     """Each line that is not blank, or what is wrong with it. `known` is the options' names."""
     ignored: set[str] = set()  # fields that are no option, such as a data set's own
-    for number, line in enumerate(text.split("\n"), 1):
-        if not (line := line.strip().removeprefix("\ufeff")):  # joined files keep their marks
+    for number, found in enumerate(re.finditer("^.*", text, re.M), 1):
+        if not (line := found[0].strip().removeprefix("\ufeff")):  # joined files keep their marks
             continue
         try:
             fields = _parse(line)
@@ -81,11 +113,13 @@ def batch_requests(
             if chat and not isinstance(prompt, str):
                 raise InputError("with --chat, the prompt must be text")
             label = {"line": number} | ({"id": fields.pop("id")} if "id" in fields else {})
-            for field in sorted(fields.keys() - {*known, *ignored}):
+            for field in sorted(key for key in fields if key not in known and key not in ignored):
                 if meant := get_close_matches(field, known, 1, 0.8):
                     raise InputError(f"unknown field {field!r}; did you mean {meant[0]!r}?")
-                terminal.warn(f"{name}, line {number}: ignoring the field {field!r}")
                 ignored.add(field)
+                if len(ignored) <= MAX_FIELD_WARNINGS:
+                    more = ", and any more like it" * (len(ignored) == MAX_FIELD_WARNINGS)
+                    terminal.warn(f"{name}, line {number}: ignoring the field {field!r}{more}")
         except InputError as error:
             yield InputError(f"{name}, line {number}: {error}")
         else:

@@ -1,6 +1,7 @@
 """`runner rwkv`."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,10 +10,11 @@ import click
 import runner
 from runner.cli import options, prompts, rwkv_output, terminal
 from runner.errors import UsageError
-from runner.text.options import TextOptions
+from runner.text.options import DEFAULT_CACHE_MB, MAX_GRAMMAR_LENGTH, TextOptions, resolved_seed
 from runner.weights.names import DEFAULT_RWKV
 
 LOADING = (*options.LOADING, "tokenizer")
+_SHAPING = ("json_schema", "grammar", "logprobs")
 BATCH_SIZE = 16
 
 model_options = options.combined(
@@ -25,17 +27,28 @@ model_options = options.combined(
 input_options = options.combined(
     click.option("-p", "--prompt", help="The text to continue. Default: standard input."),
     click.option(
-        "--prompt-file", type=options.PATH, metavar="FILE", help="Read the prompt from a file."
+        "--prompt-file",
+        type=options.PATH,
+        metavar="FILE",
+        multiple=True,
+        help="Read the prompt from a file, or - for a pipe. Several are joined, before any text.",
     ),
 )
 # Each is passed under the name that `Rwkv.generate` takes, and is None unless given.
-decoding_options = options.of(TextOptions)
+decoding_options = options.of(TextOptions, without=_SHAPING)
+cache_option = click.option(
+    "--cache-mb",
+    type=click.IntRange(min=0),
+    default=DEFAULT_CACHE_MB,
+    metavar="N",
+    help=f"For states of what prompts share; 0 is none. Default: {DEFAULT_CACHE_MB}.",
+)
 mode_options = options.combined(
     click.option("--chat", is_flag=True, help="Reply to the prompt, or converse on a terminal."),
     click.option("--system", metavar="TEXT", help="The chat's system message."),
     click.option("--think", is_flag=True, help="Reason before replying (RWKV-7 G1)."),
     click.option(
-        "--load-state", type=options.PATH, metavar="FILE", help="Go on from a saved place."
+        "--load-state", type=options.PATH, metavar="FILE", help="Go on from a saved or tuned state."
     ),
     click.option(
         "--batch",
@@ -52,26 +65,49 @@ mode_options = options.combined(
 # Option: those that it cannot be combined with.
 _CONFLICTS = {
     "batch": ("prompt", "prompt_file", "save_state"),
-    "score": ("chat", "save_state"),
+    "score": ("chat", "save_state", "json_schema", "grammar"),
 }
 _NEEDS = {"system": "chat", "think": "chat", "batch_size": "batch"}
 
 
-def read_prompt(prompt: str | None, prompt_file: str | None) -> str | None:
-    """The prompt from its option, its file or a pipe; None if there is only a terminal."""
-    if prompt is not None and prompt_file is not None:
-        raise UsageError("give --prompt or --prompt-file, not both")
-    if prompt is not None:
-        return prompt
-    if prompt_file is None and sys.stdin and sys.stdin.isatty():
+_EXAMPLES = """\b
+Examples:
+  runner rwkv --model demo "The ship sailed on, and"
+  runner rwkv --chat
+  cat report.txt | runner rwkv --chat "Summarise this."
+  runner rwkv --chat --json-schema person.json "Invent a person."
+  runner rwkv --score --logprobs 3 "The capital of France is Paris."
+  runner rwkv --batch prompts.jsonl --format jsonl
+"""
+_Command = options.grouped(
+    ("model", "Model"),
+    ("prompt", "Input"),
+    ("chat", "Modes and states"),
+    ("max_tokens", "Sampling"),
+    ("json_schema", "Output"),
+    ("backend", "Running"),
+)
+
+
+def read_prompt(prompt: str | None, prompt_file: Sequence[str], piped: bool = False) -> str | None:
+    """The files, then the prompt; None if there is only a terminal.
+
+    A pipe is read if it is all there is, is named as "-", or with `piped`. Otherwise it is left for
+    the `while read` loop that may own it.
+    """
+    files = list(prompt_file)
+    alone = prompt is None and not files
+    if alone and sys.stdin and sys.stdin.isatty():
         return None
-    return prompts.trimmed(prompts.read_text("-" if prompt_file is None else prompt_file))
+    if alone or (piped and "-" not in files and prompts.is_piped()):
+        files.append("-")
+    return prompts.joined([*(prompts.trimmed(prompts.read_text(f)) for f in files), prompt or ""])
 
 
-@click.command("rwkv")
+@click.command("rwkv", cls=_Command, epilog=_EXAMPLES)
+@click.argument("words", metavar="[PROMPT]", nargs=-1)
 @model_options
 @input_options
-@decoding_options
 @mode_options
 @click.option(
     "--save-state",
@@ -79,32 +115,59 @@ def read_prompt(prompt: str | None, prompt_file: str | None) -> str | None:
     metavar="FILE",
     help="Save the place after the prompt and the text.",
 )
+@options.of(TextOptions, without=["seed", *_SHAPING])
+@options.random_seed("Default: 0.")
+@options.of(TextOptions, *_SHAPING)
+@options.output_format("text", "json", "jsonl")
+@options.quiet
 @options.backend
 @options.precision
 @options.threads
-@options.output_format("text", "json", "jsonl")
-@options.quiet
+@cache_option
 @click.pass_context
-def command(context: click.Context, /, output_format: str, quiet: bool, **values: Any) -> None:
-    """Generate or score text with RWKV 4 to 7."""
+def command(
+    context: click.Context,
+    /,
+    words: tuple[str, ...],
+    output_format: str,
+    quiet: bool,
+    **values: Any,
+) -> None:
+    """Generate or score text with RWKV 4 to 7.
+
+    Piped input comes before PROMPT. --prompt leaves it unread.
+    """
     from runner.cli import rwkv_batch, rwkv_chat
 
+    if words and values["prompt"] is not None:
+        raise UsageError("give the prompt as an argument or as --prompt, not both")
+    if words == ("-",):
+        values["prompt_file"] += words
+    elif words:
+        values["prompt"] = " ".join(words)
     check_combination(values)
-    loading = options.take(values, *LOADING)
+    loading = options.take(values, *LOADING, "cache_mb")
     batch, size, score = values.pop("batch"), values.pop("batch_size"), values.pop("score")
     chat, save, load = values.pop("chat"), values.pop("save_state"), values.pop("load_state")
-    source = options.take(values, "prompt", "prompt_file")
+    prompt, files = values.pop("prompt"), values.pop("prompt_file")
     turn = options.take(values, "system", "think")
 
     # Whatever can be refused without the model is refused before it is downloaded.
-    TextOptions().updated(values)
-    options.check_target(save, loading["model"], loading["tokenizer"], source["prompt_file"])
-    text = prompts.read_batch(batch) if batch else read_prompt(**source)
+    if batch and values["logprobs"] is not None and output_format == "text":
+        raise UsageError("--logprobs with --batch needs --format jsonl or json")
+    sources = [loading["model"], loading["tokenizer"], values["json_schema"], values["grammar"]]
+    options.check_target(save, *sources, *files)
+    _settle_options(values, quiet, bool(batch))
+    text = prompts.read_batch(batch) if batch else read_prompt(prompt, files, piped=bool(words))
     if text is None and not chat and load is None:
-        raise UsageError("there is no prompt; use --prompt, --prompt-file, a pipe or --chat")
+        raise UsageError("there is no prompt; give one, or use --prompt-file, a pipe or --chat")
+    if chat and not batch:
+        _warn_of_message(text, pipe_unread=prompt is not None and not words and "-" not in files)
 
     model = runner.load_rwkv(**loading)
     values["state"] = None if load is None else model.load_state(load)
+    if save and load and not values["state"].position:
+        options.check_target(save, load)  # a saved state may replace itself; a tuned one is weights
     if chat:
         values |= turn
     output = rwkv_output.Output(model, output_format, quiet)
@@ -114,20 +177,50 @@ def command(context: click.Context, /, output_format: str, quiet: bool, **values
             job.score(text or "") if score else job.run(text or "", chat, size or BATCH_SIZE)
         )
     elif score:
-        output.score(model.score(text or "", state=values["state"]))
+        output.score(model.score(text or "", state=values["state"], logprobs=values["logprobs"]))
     elif text is None and chat:
         rwkv_chat.converse(model, output, values, save)
     else:
         generation = (model.chat if chat else model.generate)(text or "", **values)
         with suppress(terminal.ClosedPipe):
             output.stream(generation)
+        if rwkv_output.is_shaped(values):
+            rwkv_output.warn_if_cut(generation)
         if save is not None:
             generation.read()  # whatever a closed pipe left unwritten
             generation.state.save(save)
 
 
+def _settle_options(values: dict[str, Any], quiet: bool, batch: bool) -> None:
+    """Read the files that they name, draw a random seed, and check them all."""
+    schema, grammar = values["json_schema"], values["grammar"]
+    if schema is not None and not schema.lstrip().startswith("{"):
+        values["json_schema"] = prompts.read_text(schema, MAX_GRAMMAR_LENGTH)
+    if grammar is not None:
+        values["grammar"] = prompts.read_text(grammar, MAX_GRAMMAR_LENGTH)
+    if values["seed"] == "random" and not batch:  # there, each line draws its own
+        values["seed"] = resolved_seed("random")
+        terminal.note(f"[seed {values['seed']}]", quiet)
+    chosen = TextOptions().updated(values)
+    if rwkv_output.is_shaped(values):
+        from runner.text.grammar import asked_for
+
+        asked_for(chosen)
+
+
+def _warn_of_message(text: str | None, pipe_unread: bool) -> None:
+    if text is not None and (not text or text.isspace()):
+        terminal.warn("the message is empty, so the reply answers nothing")
+    if pipe_unread and prompts.holds_input():
+        terminal.warn(
+            "--prompt leaves piped input unread; to send both, give the prompt without it"
+        )
+
+
 def check_combination(values: dict[str, Any]) -> None:
-    given = {name for name, value in values.items() if value is not None and value is not False}
+    given = {
+        name for name, value in values.items() if value not in (None, ()) and value is not False
+    }
     for name in given:
         if other := next((other for other in _CONFLICTS.get(name, ()) if other in given), None):
             raise UsageError(f"{_flag(name)} cannot be combined with {_flag(other)}")

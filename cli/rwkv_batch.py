@@ -1,11 +1,12 @@
 """`runner rwkv --batch`: a result for each line, in order. A bad line fails alone."""
 
+import sys
 from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from runner.cli import prompts, terminal
-from runner.cli.rwkv_output import Output
+from runner.cli.rwkv_output import Output, is_shaped, warn_if_cut
 from runner.errors import InputError, RunnerError
 
 if TYPE_CHECKING:
@@ -15,12 +16,12 @@ if TYPE_CHECKING:
 class Batch:
     def __init__(self, model: "Rwkv", output: Output, name: str, settings: dict[str, Any]) -> None:
         self.model, self.output, self.name, self.settings = model, output, name, settings
-        self.failed = False
+        self.failed = self.hinted = False
         self.printed = 0
 
     def run(self, text: str, chat: bool, size: int) -> int:
         """The exit code."""
-        labels: deque[dict[str, Any]] = deque()
+        labels: deque[tuple[dict[str, Any], bool]] = deque()
 
         def generations() -> Iterator["Generation"]:
             start: Any = self.model.chat if chat else self.model.generate
@@ -30,23 +31,26 @@ class Batch:
                 except RunnerError as error:
                     self._fail(label, error)
                 else:
-                    labels.append(label)
+                    labels.append((label, is_shaped(self.settings | own)))
                     yield generation
 
         for generation in self.model.batch(generations(), size):
-            label = labels.popleft()
+            label, shaped = labels.popleft()
             try:
                 continuation = generation.read()
             except RunnerError as error:
                 self._fail(label, error)
             else:
+                if shaped:
+                    warn_if_cut(generation, f"{self.name}, line {label['line']}: ")
                 self._print(label | self.output.record(generation), continuation)
         return self._end()
 
     def score(self, text: str) -> int:
-        for label, prompt, _ in self._requests(text):
+        for label, prompt, own in self._requests(text):
             try:
-                score = self.model.score(prompt, state=self.settings["state"])
+                top = own.get("logprobs", self.settings["logprobs"])
+                score = self.model.score(prompt, state=self.settings["state"], logprobs=top)
             except RunnerError as error:
                 self._fail(label, error)
             else:
@@ -64,12 +68,22 @@ class Batch:
 
     def _print(self, record: dict[str, Any], text: str) -> None:
         if self.output.format == "text":
-            terminal.emit(text + "\n")
+            self._print_text(record, text)
         else:
             if self.output.format == "json":  # one array, written as its items are made
                 terminal.emit("," if self.printed else "[")
             terminal.emit_json(record)
         self.printed += 1
+
+    def _print_text(self, record: dict[str, Any], text: str) -> None:
+        """A pipe gets the texts alone, in which a reply of several lines cannot be told apart."""
+        if sys.stdout.isatty():
+            name = f" ({record['id']})" if "id" in record else ""
+            text = f"[line {record['line']}{name}] {text}"
+        elif not self.hinted and (self.failed or "\n" in text):
+            self.hinted = True
+            terminal.warn("the output's lines do not match the batch's; --format jsonl labels each")
+        terminal.emit(text + "\n")
 
     def _end(self) -> int:
         if self.output.format == "json":

@@ -1,11 +1,12 @@
 """`runner serve`."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import click
 
-from runner.cli import options, terminal
+from runner.cli import options, rwkv, terminal
 from runner.cli.options import Command
 from runner.errors import BackendError, UsageError
 from runner.server.limits import Limits
@@ -33,6 +34,17 @@ def _limit(name: str, text: str, most: int | None = None) -> Callable[[Command],
 @click.option(
     "--api-key", envvar="RUNNER_API_KEY", help="Require this key. Default: $RUNNER_API_KEY."
 )
+@click.option(
+    "--allow-origin",
+    "origins",
+    metavar="URL",
+    multiple=True,
+    help="Let pages from this site use the server; repeatable, and * is any.",
+)
+@click.option(
+    "--load-state", type=options.PATH, metavar="FILE", help="Start each text from this RWKV state."
+)
+@rwkv.cache_option
 @_limit("batch-size", "RWKV rows decoded together.", 1024)
 @_limit("max-queue", "Requests in hand for each model.")
 @_limit("max-prompt-tokens", "In one request.")
@@ -45,13 +57,14 @@ def _limit(name: str, text: str, most: int | None = None) -> Callable[[Command],
 @options.backend
 @options.precision
 @options.threads
-@options.seed
+@options.random_seed("For requests that send none. Default: 0.", 0)
 @options.quiet
-def command(host: str, port: int, api_key: str | None, seed: int, **values: Any) -> None:
+def command(host: str, port: int, api_key: str | None, seed: Any, **values: Any) -> None:
     """Keep models loaded behind OpenAI's HTTP API."""
     names = {kind: name for kind in ("rwkv", "whisper") if (name := values.pop(kind))}
     loading, tokenizer = options.take(values, *options.LOADING), values.pop("tokenizer")
     speaker_model = values.pop("speaker_model")
+    origins, load_state = values.pop("origins"), values.pop("load_state")
     del values["quiet"]  # it has hushed the downloads
     if not names:
         raise UsageError("name what to serve: --rwkv MODEL, --whisper MODEL, or both")
@@ -59,6 +72,10 @@ def command(host: str, port: int, api_key: str | None, seed: int, **values: Any)
         raise UsageError("--speaker-model needs --whisper MODEL")
     if loading["revision"] and len(names) > 1:
         raise UsageError("--revision belongs to one repo; serve one model, or use local folders")
+    if load_state and "rwkv" not in names:
+        raise UsageError("--load-state needs --rwkv")
+    if wrong := [each for each in origins if not re.fullmatch(r"\*|null|[\w+.-]+://[^/]+/?", each)]:
+        raise UsageError(f"--allow-origin takes a site such as https://example.com, not {wrong[0]}")
     if api_key is not None and not api_key.strip():
         raise UsageError("--api-key is empty; give a key, or leave the option out")
     try:
@@ -67,6 +84,7 @@ def command(host: str, port: int, api_key: str | None, seed: int, **values: Any)
         from runner.speech.model import WhisperModel
         from runner.speech.speaker_models import speaker_models
         from runner.text.model import RwkvModel
+        from runner.text.state import read_state
     except ImportError as error:
         if (error.name or "").partition(".")[0] not in _EXTRA:
             raise
@@ -76,14 +94,16 @@ def command(host: str, port: int, api_key: str | None, seed: int, **values: Any)
         ) from error
 
     with running.listen(host, port, api_key) as listener:
-        models = {}
+        models, state = {}, read_state(load_state) if load_state else None
         if name := names.get("rwkv"):
-            models["rwkv"] = Served(name, RwkvModel.load(name, tokenizer=tokenizer, **loading))
+            model = RwkvModel.load(name, tokenizer=tokenizer, **loading)
+            models["rwkv"], state = Served(name, model), model.checked(state)
         if name := names.get("whisper"):
             whisper = WhisperModel.load(name, **loading)
             if speaker_model is not None:
                 speaker_models(whisper, SpeechOptions(speaker_model=speaker_model))
             models["whisper"] = Served(name, whisper, speaker_model)
-        server = running.Server(models, Limits(**values), api_key and api_key.strip(), seed)
+        key = api_key and api_key.strip()
+        server = running.Server(models, Limits(**values), key, seed, state, origins)
         terminal.emit(f"Serving {' and '.join(names.values())} at {running.url_of(listener)}\n")
         server.run(listener)

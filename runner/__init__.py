@@ -24,9 +24,9 @@ if TYPE_CHECKING:
     from runner.backends import BackendStatus, list_backends
     from runner.conversion import convert
     from runner.rwkv import Generation, Rwkv, load_rwkv
-    from runner.text.request import Token
     from runner.text.scoring import Score
     from runner.text.state import RwkvState
+    from runner.text.tokens import Token
     from runner.transcripts.segments import Segment, Word
     from runner.transcripts.transcript import Transcript, load_transcript
     from runner.whisper import Transcription, Whisper, load_whisper
@@ -63,7 +63,7 @@ __all__ = [
 _LAZY = {
     "runner.backends": ("BackendStatus", "list_backends"),
     "runner.conversion": ("convert",),
-    "runner.text.request": ("Token",),
+    "runner.text.tokens": ("Token",),
     "runner.text.scoring": ("Score",),
     "runner.text.state": ("RwkvState",),
     "runner.transcripts.segments": ("Segment", "Word"),

@@ -1,19 +1,25 @@
 """Text generation with RWKV: a thin client of its engine."""
 
+import math
 import os
+import reprlib
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+from runner.engine.prefix import CachingEngine, PrefixCache
 from runner.engine.rwkv import RwkvEngine
 from runner.errors import UsageError
-from runner.text import scoring
 from runner.text.model import RwkvModel
-from runner.text.options import Keywords
-from runner.text.request import TextRequest, Token
+from runner.text.options import DEFAULT_CACHE_MB, Keywords
+from runner.text.request import TextRequest
+from runner.text.scoring import Score
 from runner.text.state import RwkvState, read_state
+from runner.text.tokens import Token
+from runner.text.tools import Tools
 from runner.weights.names import DEFAULT_RWKV
 
 if TYPE_CHECKING:
@@ -32,19 +38,24 @@ def load_rwkv(
     threads: int | None = None,
     revision: str | None = None,
     offline: bool = False,
+    cache_mb: float = DEFAULT_CACHE_MB,
 ) -> "Rwkv":
     """Load a short name, a Hub repo id, `REPO:FILE`, or a local file or folder.
 
     `tokenizer` is "world", "neox", "bytes" or a file; by default the checkpoint decides.
+    `cache_mb` bounds the states that chats and batches keep, so as not to read a text twice.
     """
-    return Rwkv(RwkvModel.load(model, tokenizer, backend, precision, threads, revision, offline))
+    if not (isinstance(cache_mb, int | float) and 0 <= cache_mb < math.inf):
+        raise UsageError(f"cache_mb must be a number of 0 or more, not {cache_mb!r:.40}")
+    loaded = RwkvModel.load(model, tokenizer, backend, precision, threads, revision, offline)
+    return Rwkv(loaded, cache_mb)
 
 
 class _Ticket:
     """A request, and the engine that has it: its own, unless a batch took it first."""
 
-    def __init__(self, request: TextRequest) -> None:
-        self.request = request
+    def __init__(self, request: TextRequest, own_engine: Callable[[], RwkvEngine]) -> None:
+        self.request, self.own_engine = request, own_engine
         self.engine: RwkvEngine | None = None
 
     def submit(self, engine: RwkvEngine) -> RwkvEngine:
@@ -62,6 +73,16 @@ class Generation:
         self._model, self._ticket, self._request = model, ticket, ticket.request
         self._seen = 0
 
+    def __repr__(self) -> str:
+        status = self.finish_reason or ("unstarted" if self._ticket.engine is None else "running")
+        return f"<Generation, {status}: {len(self.tokens)} tokens, {reprlib.repr(self.text)}>"
+
+    def __enter__(self) -> "Generation":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def __iter__(self) -> Iterator[Token]:
         return self
 
@@ -69,7 +90,7 @@ class Generation:
         request, engine = self._request, self._ticket.engine
         if engine is None:
             request.keeps_state = True
-            engine = self._ticket.submit(self._model.engine())
+            engine = self._ticket.submit(self._ticket.own_engine())
         while self._seen == len(request.outputs) and not request.done:
             engine.step()
         if self._seen == len(request.outputs):
@@ -92,6 +113,30 @@ class Generation:
         return self._request.text
 
     @property
+    def reasoning(self) -> str:
+        """What a chat reply's think block holds."""
+        return self._request.reply().reasoning
+
+    @property
+    def content(self) -> str:
+        """The text without its think block and its tool calls."""
+        return self._request.reply().content
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        """Each one's `name`, and its `arguments` as JSON text."""
+        return self._request.reply().tool_calls
+
+    @property
+    def logprobs(self) -> list[Token]:
+        """The generated tokens, if they were asked to have log-probabilities."""
+        return [token for token in self._request.outputs if token.logprob is not None]
+
+    @property
+    def seed(self) -> int:
+        return self._request.options.seed
+
+    @property
     def tokens(self) -> list[int]:
         """The generated ids: with those of a stop string, without the end of text."""
         return [token.id for token in self._request.outputs]
@@ -99,6 +144,11 @@ class Generation:
     @property
     def prompt_tokens(self) -> int:
         return self._request.prompt_tokens
+
+    @property
+    def cached_tokens(self) -> int:
+        """How many of the prompt's tokens did not have to be read."""
+        return self._request.cached_prompt_tokens
 
     @property
     def finish_reason(self) -> str | None:
@@ -125,14 +175,18 @@ class Generation:
 
 
 class Rwkv:
-    """A model on a backend, from `load_rwkv`. Calls leave nothing behind in it."""
+    """A model on a backend, from `load_rwkv`. No call changes the result of another."""
 
-    def __init__(self, model: RwkvModel) -> None:
+    def __init__(self, model: RwkvModel, cache_mb: float = DEFAULT_CACHE_MB) -> None:
         self.model: str = model.name
         self.backend: str = model.backend.name
         self.precision: str = model.backend.precision
         self._model = model
         self._tickets: WeakKeyDictionary[Generation, _Ticket] = WeakKeyDictionary()
+        self._cache = PrefixCache(cache_mb)
+
+    def __repr__(self) -> str:
+        return f"<Rwkv {self.model} on {self.backend}, {self.precision}>"
 
     def encode(self, text: str) -> list[int]:
         return self._model.tokenizer.encode(text)
@@ -148,22 +202,32 @@ class Rwkv:
         **options: "Unpack[Keywords]",
     ) -> Generation:
         """Continue a text or token ids, after `state` if one is given. Nothing runs until read."""
-        return self._generation(self._model.completion(prompt, state, **options))
+        return self._generation(
+            self._model.completion(prompt, state, **options), self._model.engine
+        )
 
     def chat(
         self,
-        messages: str | Sequence[Mapping[str, str]],
+        messages: str | Sequence[Mapping[str, Any]],
         *,
         system: str | None = None,
         think: bool = False,
         state: RwkvState | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
         **options: "Unpack[Keywords]",
     ) -> Generation:
         """Reply to a user's text, or to messages that each have a `role` and `content`.
 
-        To go on with a conversation, pass the last reply's `state` and the new message alone.
+        To go on with a conversation, pass all its messages, or else the last reply's `state` and
+        the new message alone. `tools` and `tool_choice` are as OpenAI's.
         """
-        return self._generation(self._model.chat(messages, system, think, state, **options))
+        usable = Tools.of(tools, tool_choice, parallel=True)
+        request = self._model.chat(messages, system, think, state, usable, **options)
+        cached = partial(self._caching_engine, 1, keeps_ends=True)
+        return self._generation(
+            request, self._model.engine if isinstance(messages, str) else cached
+        )
 
     def batch(self, generations: Iterable[Generation], size: int = 16) -> Iterator[Generation]:
         """Run unstarted generations `size` at a time, and yield each, in order, once it has ended.
@@ -172,23 +236,31 @@ class Rwkv:
         """
         if not 1 <= size <= MAX_BATCH_SIZE:
             raise UsageError(f"the batch size must be from 1 to {MAX_BATCH_SIZE}, not {size}")
-        return self._run_batch(iter(generations), self._model.engine(size))
+        return self._run_batch(iter(generations), self._caching_engine(size, keeps_ends=False))
 
-    def score(self, text: str | Sequence[int], *, state: RwkvState | None = None) -> scoring.Score:
-        """How likely the text is: from its second token on, or all of it after a `state`."""
-        ids, engine = self._model.token_ids(text), self._model.engine()
-        if state := self._model.checked(state):
-            return scoring.score(engine, state.followed_by(ids), state.arrays)
-        return scoring.score(engine, ids, None)
+    def score(
+        self,
+        text: str | Sequence[int],
+        *,
+        state: RwkvState | None = None,
+        logprobs: int | None = None,
+    ) -> Score:
+        """How likely the text is: from its second token on, or all of it after a saved `state`."""
+        return self._model.score(text, state, logprobs)
 
     def load_state(self, path: str | os.PathLike[str]) -> RwkvState:
-        """A state that this model saved, on any backend and in any precision or layout."""
+        """A state that this model saved, on any backend and in any precision; or a tuned one."""
         state = read_state(path)
         self._model.checked(state)
         return state
 
-    def _generation(self, request: TextRequest) -> Generation:
-        ticket = _Ticket(request)
+    def _caching_engine(self, capacity: int, keeps_ends: bool) -> RwkvEngine:
+        if not self._cache.limit:
+            return self._model.engine(capacity)
+        return CachingEngine(self._model.network, capacity, self._cache, keeps_ends)
+
+    def _generation(self, request: TextRequest, engine: Callable[[], RwkvEngine]) -> Generation:
+        ticket = _Ticket(request, engine)
         generation = Generation(self._model, ticket)
         self._tickets[generation] = ticket
         return generation

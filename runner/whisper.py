@@ -62,6 +62,9 @@ class Whisper:
         self.precision: str = model.backend.precision
         self._model = model
 
+    def __repr__(self) -> str:
+        return f"<Whisper {self.model} on {self.backend}, {self.precision}>"
+
     def _transcribe(self, source: "Source", options: SpeechOptions) -> "Transcription":
         """Check the options at once; the audio is read as the result is iterated.
 
@@ -96,6 +99,16 @@ class Transcription(Iterator[Segment]):
         self._scheduler: Scheduler | None = Scheduler.suited_to(model, options, alone=True)
         self._transcriber = self._scheduler.add(source, options)
         self._ready: deque[Segment] = deque()
+
+    def __repr__(self) -> str:
+        whole = "" if self.duration is None else f" of {self.duration:.1f}"
+        return f"<Transcription at {self.position:.1f}{whole} s, language {self.language}>"
+
+    def __enter__(self) -> "Transcription":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @property
     def language(self) -> str | None:

@@ -3,10 +3,12 @@
 import codecs
 import json
 import os
+import re
 import warnings
 from abc import ABC, abstractmethod
-from bisect import bisect_right
-from collections.abc import Iterable
+from array import array
+from bisect import bisect_right, insort
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -14,11 +16,14 @@ from typing import Any
 
 from runner.errors import InputError, ModelError, RunnerWarning
 from runner.models.rwkv import vocabulary
+from runner.weights.checkpoint import Checkpoint
 
 MAX_FILE_BYTES = 64 << 20
 MAX_TOKEN_BYTES = 1024  # the World vocabulary's longest is 128
 MAX_PADDING = 256  # unused rows that round an embedding table up
 STANDARD_SIZES = {"world": 65530, "neox": 50277, "bytes": 256}
+_PART_BYTES = 1 << 16
+_WORD_END = re.compile(rb"[!-~](?=[ \n])")  # no token of a byte-level BPE reaches across one
 
 
 class Tokenizer(ABC):
@@ -26,11 +31,17 @@ class Tokenizer(ABC):
     end_of_text: int | None = 0  # in both published vocabularies, whatever a config says
 
     def encode(self, text: str) -> list[int]:
+        return self.encode_packed(text).tolist()
+
+    def encode_packed(self, text: str) -> "array[int]":
+        """In two bytes a token, where they fit."""
         try:
             data = text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode at character {error.start}") from None
-        return self._encode(data)
+        ids = array("H" if self.size + MAX_PADDING <= 1 << 16 else "i")
+        ids.extend(self._encode(data))
+        return ids
 
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(map(self.piece, ids)).decode(errors="replace")
@@ -45,7 +56,7 @@ class Tokenizer(ABC):
         return tokens
 
     @abstractmethod
-    def _encode(self, data: bytes) -> list[int]: ...
+    def _encode(self, data: bytes) -> Iterable[int]: ...
 
     @abstractmethod
     def piece(self, token: int) -> bytes:
@@ -56,8 +67,8 @@ class ByteTokenizer(Tokenizer):
     size = 256
     end_of_text = None
 
-    def _encode(self, data: bytes) -> list[int]:
-        return list(data)
+    def _encode(self, data: bytes) -> Iterable[int]:
+        return iter(data)
 
     def piece(self, token: int) -> bytes:
         return bytes([token]) if token < self.size else b""
@@ -68,17 +79,25 @@ class WorldTokenizer(Tokenizer):
 
     def __init__(self, pieces: list[bytes]) -> None:
         self.size = len(pieces)
-        self._pieces = pieces
+        self._pieces = list(pieces)
         self._ids = dict(zip(pieces, range(self.size), strict=True))
         self._sorted = sorted(self._ids)  # id 0's b"" is first, and starts every text
         self._longest = max(map(len, pieces))
         if self._longest > MAX_TOKEN_BYTES:
             raise ValueError(f"a token is longer than {MAX_TOKEN_BYTES} bytes")
 
-    def _encode(self, data: bytes) -> list[int]:
+    def add(self, token: int, piece: bytes) -> None:
+        """Give an unused id bytes. If they have an id already, text is still encoded as that."""
+        if token > 0 and 0 < len(piece) <= MAX_TOKEN_BYTES and not self.piece(token):
+            self._pieces += [b""] * (token + 1 - len(self._pieces))
+            self._pieces[token], self._longest = piece, max(self._longest, len(piece))
+            if self._ids.setdefault(piece, token) == token:
+                insort(self._sorted, piece)
+
+    def _encode(self, data: bytes) -> Iterator[int]:
         # The last piece that sorts no later than the text is the longest match, if it matches at
         # all. If not, the match lies within what the two have in common.
-        ids, ordered, start = [], self._sorted, 0
+        ordered, start = self._sorted, 0
         while start < len(data):
             text = data[start : start + self._longest]
             piece = ordered[bisect_right(ordered, text) - 1]
@@ -90,12 +109,11 @@ class WorldTokenizer(Tokenizer):
                 piece = text if text in self._ids else ordered[bisect_right(ordered, text) - 1]
             if not piece:
                 raise InputError(f"the vocabulary has no token for the text at byte {start}")
-            ids.append(self._ids[piece])
+            yield self._ids[piece]
             start += len(piece)
-        return ids
 
     def piece(self, token: int) -> bytes:
-        return self._pieces[token] if token < self.size else b""
+        return self._pieces[token] if token < len(self._pieces) else b""
 
 
 class NeoxTokenizer(Tokenizer):
@@ -117,8 +135,14 @@ class NeoxTokenizer(Tokenizer):
         loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(whole))
         self._bpe = loaded.compile() if hasattr(loaded, "compile") else loaded  # since 1.0
 
-    def _encode(self, data: bytes) -> list[int]:
-        return list(self._bpe.encode(data.decode(), add_special_tokens=False).ids)
+    def _encode(self, data: bytes) -> Iterator[int]:
+        """In parts, since the library keeps some hundred bytes for each token."""
+        start = 0
+        while start < len(data):
+            cut = _WORD_END.search(data, start + _PART_BYTES)
+            end = cut.end() if cut else len(data)
+            yield from self._bpe.encode(data[start:end].decode(), add_special_tokens=False).ids
+            start = end
 
     def piece(self, token: int) -> bytes:
         return self._pieces.get(token, b"")
@@ -145,6 +169,34 @@ def read_tokenizer(path: Path) -> Tokenizer:
         return WorldTokenizer(vocabulary.from_json(document))
     except Exception as error:  # `tokenizers` raises nothing narrower
         raise ModelError(f"{path} is not an RWKV vocabulary: {str(error)[:200]}") from error
+
+
+def tokenizer_for(
+    checkpoint: Checkpoint, rows: int, asked: str | os.PathLike[str] | None, offline: bool
+) -> Tokenizer:
+    """The one asked for; or else the checkpoint's, with the tokens that it adds."""
+    if asked:
+        return choose_tokenizer(rows, asked, None, offline)
+    if checkpoint.unused_vocabularies:
+        name = checkpoint.unused_vocabularies[0]
+        text = f"{name} lies beside the model and is not used; if it is its own, give --tokenizer"
+        warnings.warn(text, RunnerWarning, stacklevel=1)
+    if pieces := checkpoint.vocabulary:
+        if len(pieces) > rows or max(map(len, pieces)) > MAX_TOKEN_BYTES:
+            raise ModelError(f"the vocabulary in {checkpoint.name} is damaged; give --tokenizer")
+        tokenizer: Tokenizer = WorldTokenizer(pieces)
+    else:
+        tokenizer = choose_tokenizer(rows, None, checkpoint.tokenizer, offline)
+    if isinstance(tokenizer, WorldTokenizer):
+        added = checkpoint.settings.get("added_tokens")
+        tokens = list(added.items()) if isinstance(added, dict) else []
+        if tokenizer.size == STANDARD_SIZES["world"]:
+            # transformers gives a blank line the first free id, which models tuned with it learn.
+            tokens.append((str(tokenizer.size), "\n\n"))
+        for token, text in tokens:
+            if re.fullmatch("[0-9]{1,9}", token) and int(token) < rows:
+                tokenizer.add(int(token), str(text).encode(errors="replace"))
+    return tokenizer
 
 
 def choose_tokenizer(

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import AsyncExitStack
 from functools import partial
 
@@ -15,11 +15,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from runner.errors import RunnerError
 from runner.server import audio, text
+from runner.server.origins import for_browsers
 from runner.server.protocol import ApiError, json_response
 from runner.server.service import Service
 
 
-def make_app(service: Service, api_key: str | None) -> ASGIApp:
+def make_app(service: Service, api_key: str | None, origins: Collection[str] = ()) -> ASGIApp:
     common = {"object": "model", "created": int(time.time()), "owned_by": "runner"}
     cards = {
         kind: {"id": served.name, **common, "kind": kind}
@@ -39,13 +40,16 @@ def make_app(service: Service, api_key: str | None) -> ASGIApp:
         raise ApiError(404, f"the model {name!r:.80} is not served", "model", "model_not_found")
 
     posts: dict[str, Callable[[Request], Awaitable[Response]]] = {
-        "/v1/completions": partial(text.respond, service, text.Completion),
-        "/v1/chat/completions": partial(text.respond, service, text.Chat),
+        "/v1/completions": partial(text.complete, service),
+        "/v1/chat/completions": partial(text.chat, service),
+        "/tokenize": partial(text.tokenize, service),
+        "/detokenize": partial(text.detokenize, service),
         "/v1/audio/transcriptions": partial(audio.respond, service, "transcribe"),
         "/v1/audio/translations": partial(audio.respond, service, "translate"),
     }
     routes = [
         Route("/health", health),
+        Route("/tokenizer_info", partial(text.tokenizer_info, service)),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", models),
         *(Route(path, respond, methods=["POST"]) for path, respond in posts.items()),
@@ -62,7 +66,7 @@ def make_app(service: Service, api_key: str | None) -> ASGIApp:
         async with AsyncExitStack() as scope["runner.cleanup"]:
             await inner(scope, receive, send)
 
-    return app
+    return for_browsers(app, origins, keyed=bool(api_key))
 
 
 def _authorised(request: Request, api_key: str) -> bool:

@@ -21,6 +21,7 @@ from runner.speech.model import WhisperModel
 from runner.speech.options import SpeechOptions
 from runner.speech.speaker_models import speaker_models
 from runner.speech.transcriber import Transcriber
+from runner.text.options import resolved_seed
 from runner.transcripts import FORMATS, render
 from runner.transcripts.formats import segment_fields
 
@@ -68,7 +69,7 @@ async def respond(service: Service, task: str, request: Request) -> Response:
     model: WhisperModel = service.find("whisper", body.model)
     upload, style, streamed = body.file, body.response_format, body.stream
     given = body.model_dump(include={each.name for each in _OWN}, exclude_none=True)
-    given.setdefault("seed", service.seed)
+    given.setdefault("seed", resolved_seed(service.seed))
     if style == "diarized_json" and given.get("channel") != "each":
         given["diarize"] = True
     if given.get("diarize") or "speakers" in given:

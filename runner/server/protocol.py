@@ -3,7 +3,7 @@
 import json
 import re
 import reprlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -103,28 +103,3 @@ class Body(BaseModel):
             message = f"{path}: {fault['msg']}, not {value}"
         unsupported = fault["type"] in ("extra_forbidden", "literal_error")
         raise ApiError(400, message, param, "unsupported_parameter" if unsupported else None)
-
-
-class Fields:
-    """A request's fields, each taken once. Those left over would be ignored, so are refused."""
-
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = {name: value for name, value in values.items() if value is not None}
-
-    def take(self, name: str, kind: type = object, default: Any = None) -> Any:
-        if name not in self._values:
-            return default
-        value = self._values.pop(name)
-        if kind is not object and type(value) is not kind:
-            raise ApiError(400, f"{name} must be of type {kind.__name__}, not {value!r:.40}", name)
-        return value
-
-    def finish(self, neutral: Mapping[str, tuple[object, ...]]) -> None:
-        """`neutral` has the values with which a field that we lack asks for nothing."""
-        for name, value in self._values.items():
-            # Types are compared since `logprobs: 0` asks for something and `false` does not.
-            if not any(
-                type(value) is type(same) and value == same for same in neutral.get(name, ())
-            ):
-                message = f"{name:.40} = {value!r:.40} is not supported; leave it out"
-                raise ApiError(400, message, name[:40], "unsupported_parameter")

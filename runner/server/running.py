@@ -5,6 +5,8 @@ import logging
 import socket
 import threading
 import warnings
+from collections.abc import Collection
+from typing import Literal
 
 import mlx.core as mx
 import python_multipart  # noqa: F401  (Starlette would miss it only at the first upload)
@@ -15,6 +17,7 @@ from runner.server.app import make_app
 from runner.server.limits import Limits
 from runner.server.service import Served, Service
 from runner.server.worker import Worker
+from runner.text.state import RwkvState
 
 _GRACE_S = 2  # for the last answers to be sent
 
@@ -44,11 +47,17 @@ def url_of(listener: socket.socket) -> str:
 
 class Server:
     def __init__(
-        self, models: dict[str, Served], limits: Limits, api_key: str | None = None, seed: int = 0
+        self,
+        models: dict[str, Served],
+        limits: Limits,
+        api_key: str | None = None,
+        seed: int | Literal["random"] = 0,
+        state: RwkvState | None = None,
+        origins: Collection[str] = (),
     ) -> None:
         loaded = [served.model for served in models.values()]
         self.worker = Worker(loaded, limits)
-        app = make_app(Service(models, limits, self.worker, seed), api_key)
+        app = make_app(Service(models, limits, self.worker, seed, state), api_key, origins)
         config = uvicorn.Config(
             app,
             interface="asgi3",

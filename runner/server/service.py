@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from starlette.requests import Request
 from starlette.types import Message
@@ -16,6 +16,7 @@ from runner.server.protocol import ApiError
 from runner.server.worker import Job, Worker
 from runner.speech.model import WhisperModel
 from runner.text.model import RwkvModel
+from runner.text.state import RwkvState
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class Service:
     models: dict[str, Served]  # by kind: "rwkv" and "whisper"
     limits: Limits
     worker: Worker
-    seed: int
+    seed: int | Literal["random"]
+    state: RwkvState | None = None  # that every text starts from
     queued: Counter[str] = field(default_factory=Counter)
 
     def names(self, kind: str) -> set[str]:

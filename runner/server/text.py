@@ -1,203 +1,258 @@
-"""/v1/completions and /v1/chat/completions."""
+"""/v1/completions, /v1/chat/completions, and the tokenizer's routes."""
 
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
+from typing import Any, TypeVar
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
 from runner import UsageError
-from runner.options import declared
-from runner.server.protocol import ApiError, Fields, event_stream, json_response
+from runner.server import bodies
+from runner.server.choices import END_OF_TEXT, ChatChoice, CompletionChoice, Json
+from runner.server.protocol import ApiError, Body, event_stream, json_response
 from runner.server.service import Service
-from runner.server.worker import TextJob
+from runner.server.worker import ReadAhead, TextJob
 from runner.text.model import RwkvModel
-from runner.text.options import TextOptions
-from runner.text.request import TextRequest
+from runner.text.options import TextOptions, resolved_seed
+from runner.text.tools import Tools
 
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # no part of an answer
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "best_of": (1,),
-    "logit_bias": ({},),
-    "logprobs": (False,),
-    "modalities": (["text"],),
-    "parallel_tool_calls": (False, True),
-    "reasoning_effort": ("none",),
-    "response_format": ({"type": "text"},),
-    "service_tier": ("auto", "default"),
-    "store": (False,),
-    "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "top_logprobs": (0,),
+Parsed = TypeVar("Parsed", bound=Body)
+Choice = CompletionChoice | ChatChoice
+
+# How a refusal starts, and the field that it is about.
+_FIELDS = {
+    "json_schema": "response_format",
+    "grammar": "grammar",
+    "the schema of the tool": "tools",
 }
 
 
-class Completion:
-    """One request to /v1/completions, and the shape of its answer."""
+async def complete(service: Service, request: Request) -> Response:
+    body, model = await _read(service, request, bodies.CompletionBody)
+    several = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
+    prompts: Any = body.prompt if several else [body.prompt]
+    logprobs = None if body.logprobs is False else body.logprobs
 
-    prefix, whole, chunk = "cmpl", "text_completion", "text_completion"
-    source = "prompt"
+    def choices() -> Iterator[Choice]:
+        entries = 0
+        for prompt in prompts:
+            for options in _options(service, body, len(prompts)):
+                made = model.completion(prompt, service.state, logprobs=logprobs, **options)
+                ids = made.prompt[len(made.prompt) - made.prompt_tokens :] if body.echo else ()
+                if ids and logprobs is not None:
+                    made.score_prompt()
+                    if (
+                        entries := entries + len(ids) * (logprobs + 1)
+                    ) > service.limits.max_logprobs:
+                        message = "the prompts have too many log-probabilities; ask for fewer"
+                        raise ApiError(400, message, "logprobs")
+                echo = (
+                    prompt if body.echo and isinstance(prompt, str) else model.tokenizer.decode(ids)
+                )
+                yield CompletionChoice(made, model.tokenizer, ids, echo)
 
-    def __init__(self, fields: Fields, model: RwkvModel) -> None:
-        self.model = model
-        prompt = fields.take("prompt")
-        several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-        self.prompts: list[Any] = prompt if several else [prompt]
-        if not all(isinstance(each, str | list) for each in self.prompts):
-            raise ApiError(400, "prompt must be text, token ids, or a list of either", "prompt")
-        self.echo = fields.take("echo", bool, False)
-
-    def generation(self, prompt: Any, **options: Any) -> TextRequest:
-        return self.model.completion(prompt, **options)
-
-    def opening(self, prompt: Any) -> str:
-        if not self.echo:
-            return ""
-        if isinstance(prompt, str):
-            return prompt
-        return self.model.tokenizer.decode(self.model.token_ids(prompt))
-
-    def content(self, text: str) -> dict[str, Any]:
-        return {"text": text}
-
-    def deltas(self, text: str, first: bool) -> dict[str, Any]:
-        return {"text": text}
+    head = _head(service, "cmpl", "text_completion")
+    return await _answer(service, request, body, head, choices(), "prompt")
 
 
-class Chat(Completion):
-    prefix, whole, chunk = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    source = "messages"
-
-    def __init__(self, fields: Fields, model: RwkvModel) -> None:
-        self.model, self.echo = model, False
-        self.prompts = [[_message(message) for message in fields.take("messages", list, [])]]
-        self.think = fields.take("think", bool, False)
-
-    def generation(self, prompt: Any, **options: Any) -> TextRequest:
-        return self.model.chat(prompt, think=self.think, **options)
-
-    def content(self, text: str) -> dict[str, Any]:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
-
-    def deltas(self, text: str, first: bool) -> dict[str, Any]:
-        return {"delta": ({"role": "assistant"} if first else {}) | {"content": text}}
-
-
-def _message(message: Any) -> dict[str, Any]:
-    if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
-        raise ApiError(400, "each message must be an object with a role", "messages")
-    if extra := [key for key, value in message.items() if value and key not in ("role", "content")]:
-        raise ApiError(400, f"a message's {extra[0]:.40} is not supported", "messages")
-    if isinstance(content := message.get("content"), list):
-        if not all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-            raise ApiError(400, "RWKV reads text only; a message has other content", "messages")
-        content = "\n".join(part["text"] for part in content)
-    return {"role": "system" if role == "developer" else role, "content": content}
-
-
-async def respond(service: Service, kind: type[Completion], request: Request) -> Response:
-    body = await service.admit(request, "rwkv", service.limits.max_json_mb).body()
+async def chat(service: Service, request: Request) -> Response:
+    body, model = await _read(service, request, bodies.ChatBody)
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+    messages = [_message(message) for message in body.messages]
+    asked = body.model_dump(include={"tools", "tool_choice"})
     try:
-        document = json.loads(body)
+        tools = Tools.of(asked["tools"], asked["tool_choice"], body.parallel_tool_calls)
+    except UsageError as error:
+        raise ApiError(400, str(error), "tools") from None
+
+    def choices() -> Iterator[Choice]:
+        # Clients send their own spellings to any model, so those ask only a model that can.
+        wish = body.chat_template_kwargs.enable_thinking
+        wish = body.reasoning_effort not in ("none", "minimal") if wish is None else wish
+        think = wish and model.style.thinks if body.think is None else body.think
+        logprobs = body.top_logprobs if body.logprobs else None
+        for options in _options(service, body, 1):
+            made = model.chat(
+                messages, None, think, service.state, tools, logprobs=logprobs, **options
+            )
+            free = made.sampling.mask is None
+            yield ChatChoice(made, model.tokenizer, tagged=bool(body.think) and free)
+
+    def next_turn(first: Choice) -> ReadAhead | None:
+        """The client will send this reply back, so it can be read while the user reads it."""
+        if body.n > 1 or not body.cache_prompt or messages[-1]["role"] == "assistant":
+            return None
+        reply = first.whole()["message"]
+        history = [*messages, reply | {"content": (reply["content"] or "").strip()}]
+        return partial(model.chat_history, history, service.state, tools)
+
+    head = _head(service, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
+    return await _answer(service, request, body, head, choices(), "messages", next_turn)
+
+
+async def tokenizer_info(service: Service, _: Request) -> Response:
+    """These three routes are as vLLM's, which lm-evaluation-harness looks for."""
+    model: RwkvModel = service.find("rwkv", None)
+    ending = None if model.tokenizer.end_of_text is None else END_OF_TEXT
+    # An empty prompt starts from the first of these.
+    special = {"bos_token": ending or "\n", "eos_token": ending, "pad_token": None}
+    return json_response(special | {"vocab_size": model.network.vocabulary})
+
+
+async def tokenize(service: Service, request: Request) -> Response:
+    body, model = await _read(service, request, bodies.TokenizeBody)
+    if body.prompt == END_OF_TEXT and model.tokenizer.end_of_text is not None:
+        tokens = [model.tokenizer.end_of_text]  # how a client finds its id
+    else:
+        tokens = await run_in_threadpool(model.tokenizer.encode, body.prompt)
+    most = service.limits.max_prompt_tokens
+    return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": most})
+
+
+async def detokenize(service: Service, request: Request) -> Response:
+    body, model = await _read(service, request, bodies.DetokenizeBody)
+    if body.tokens == [model.tokenizer.end_of_text]:
+        return json_response({"prompt": END_OF_TEXT})
+    if len(body.tokens) > (most := service.limits.max_prompt_tokens):
+        raise ApiError(400, f"tokens is over the limit of {most}", "tokens")
+    ids = await run_in_threadpool(model.token_ids, body.tokens)
+    return json_response({"prompt": model.tokenizer.decode(ids)})
+
+
+async def _read(service: Service, request: Request, kind: type[Parsed]) -> tuple[Parsed, RwkvModel]:
+    data = await service.admit(request, "rwkv", service.limits.max_json_mb).body()
+    try:
+        document = json.loads(data)
     except (ValueError, RecursionError):
         document = None
-    if not isinstance(document, dict):
-        raise ApiError(400, "the request's body must be a JSON object")
-    fields = Fields(document)
-    call = kind(fields, service.find("rwkv", fields.take("model", str)))
-    options, copies = _options(service, fields), fields.take("n", int, 1)
-    streamed, asked = fields.take("stream", bool, False), fields.take("stream_options", dict, {})
-    extras = Fields(asked)
-    with_usage = extras.take("include_usage", bool, False)
-    extras.finish({"include_obfuscation": (False,)})
-    for label in _LABELS:
-        fields.take(label)
-    fields.finish(_NEUTRAL)
+    body = await run_in_threadpool(kind.parse, document)
+    return body, service.find("rwkv", document.get("model"))
 
-    # Tokenising a long prompt would hold up the event loop.
-    generations, openings = await run_in_threadpool(_prepare, service, call, options, copies)
-    pieces = service.start(request, TextJob(generations, streamed))
-    head = {
-        "id": f"{call.prefix}-{secrets.token_hex(12)}",
-        "object": call.chunk if streamed else call.whole,
-        "created": int(time.time()),
-        "model": service.models["rwkv"].name,
+
+def _message(message: bodies.Message) -> Json:
+    content = message.content
+    return {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": "\n".join(part.text for part in content)
+        if isinstance(content, list)
+        else content,
+        "tool_calls": [call.model_dump() for call in message.tool_calls],
     }
 
-    def usage() -> dict[str, int]:
-        read = sum(generation.prompt_tokens for generation in generations[::copies])
-        written = sum(len(generation.tokens) for generation in generations)
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
-    if streamed:
-        return await event_stream(
-            _chunks(call, head, pieces, openings, usage if with_usage else None)
-        )
-    async for _ in pieces:
-        pass
-    choices = [
-        _choice(index, call.content(openings[index] + generation.text), generation.finish_reason)
-        for index, generation in enumerate(generations)
-    ]
-    return json_response(head | {"choices": choices, "usage": usage()})
-
-
-def _options(service: Service, fields: Fields) -> dict[str, Any]:
-    options = {option.name: fields.take(option.name) for option in declared(TextOptions)}
-    options["max_tokens"] = fields.take("max_completion_tokens", int, options["max_tokens"])
-    if options["seed"] is None:
-        options["seed"] = service.seed
-    elif type(options["seed"]) is int:
-        options["seed"] %= 1 << 64  # OpenAI's are signed
+def _options(service: Service, body: Any, prompts: int) -> list[dict[str, Any]]:
+    """Those of each of the `n` choices, from whichever spellings the client used."""
+    limits = service.limits
+    if not 1 <= body.n * prompts <= limits.max_choices:
+        raise ApiError(400, f"n times the prompts must be from 1 to {limits.max_choices}", "n")
+    options = {name: getattr(body, name) for name in bodies.OPTIONS}
+    if body.max_completion_tokens is not None:
+        options["max_tokens"] = body.max_completion_tokens
+    if body.repetition_penalty is not None:
+        options["repeat_penalty"] = body.repetition_penalty
+    if (schema := _schema(body.response_format)) is not None:
+        options["json_schema"] = schema
+    for name, unlimited in (("max_tokens", limits.max_tokens), ("top_k", 0)):
+        options[name] = unlimited if options[name] == -1 else options[name]
+    if isinstance(stop := options["stop"], str | list):
+        options["stop"] = [
+            each for each in ([stop] if isinstance(stop, str) else stop) if each != ""
+        ]
+    seed = resolved_seed(service.seed if options["seed"] is None else options["seed"])
+    options["seed"] = seed % (1 << 64) if type(seed) is int else seed  # OpenAI's are signed
     for name, value in options.items():
         try:
             TextOptions().updated({name: value})
         except UsageError as error:
             raise ApiError(400, str(error), name) from None
-    if (options["max_tokens"] or 0) > (most := service.limits.max_tokens):
-        raise ApiError(400, f"max_tokens is over the limit of {most}", "max_tokens")
-    return options
+    if (options["max_tokens"] or 0) > limits.max_tokens:
+        raise ApiError(400, f"max_tokens is over the limit of {limits.max_tokens}", "max_tokens")
+    return [options | {"seed": int(options["seed"]) + copy} for copy in range(body.n)]
 
 
-def _prepare(
-    service: Service, call: Completion, options: dict[str, Any], copies: int
-) -> tuple[list[TextRequest], list[str]]:
-    """Each choice's generation, and the text that goes before it."""
-    limits = service.limits
-    if not 1 <= copies * len(call.prompts) <= limits.max_choices:
-        raise ApiError(400, f"n times the prompts must be from 1 to {limits.max_choices}", "n")
-    generations, openings, tokens = [], [], 0
-    for prompt in call.prompts:
-        for copy in range(copies):
-            generation = call.generation(prompt, **options | {"seed": int(options["seed"]) + copy})
-            if (tokens := tokens + generation.prompt_tokens) > limits.max_prompt_tokens:
-                message = f"the prompt is over the limit of {limits.max_prompt_tokens} tokens"
-                raise ApiError(400, message, call.source, "context_length_exceeded")
-            generations.append(generation)
-            openings.append(call.opening(prompt))
-    return generations, openings
+def _schema(asked: bodies.ResponseFormat | None) -> Json | None:
+    if asked is None or asked.type == "text":
+        return None
+    if asked.json_schema:
+        return asked.json_schema.document
+    if asked.document is None and asked.type == "json_schema":
+        raise ApiError(400, "response_format.json_schema is missing", "response_format")
+    return {"type": "object"} if asked.document is None else asked.document
 
 
-async def _chunks(
-    call: Completion,
-    head: dict[str, Any],
-    pieces: AsyncIterator[tuple[int, str, str | None]],
-    openings: list[str],
-    usage: Callable[[], dict[str, int]] | None,
-) -> AsyncIterator[object]:
-    unopened = dict(enumerate(openings))
-    async for index, text, finish_reason in pieces:
-        first = index in unopened
-        content = call.deltas(unopened.pop(index, "") + text, first)
-        yield head | {"choices": [_choice(index, content, finish_reason)]}
-    if usage:
-        yield head | {"choices": [], "usage": usage()}
+def _head(service: Service, prefix: str, kind: str) -> Json:
+    return {
+        "id": f"{prefix}-{secrets.token_hex(12)}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": service.models["rwkv"].name,
+    }
 
 
-def _choice(index: int, content: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
-    return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
+async def _answer(
+    service: Service,
+    request: Request,
+    body: Any,
+    head: Json,
+    unmade: Iterator[Choice],
+    source: str,
+    next_turn: Callable[[Choice], ReadAhead | None] = lambda _: None,
+) -> Response:
+    """`source` is the field that the prompt is in."""
+    # Tokenising a long prompt, or compiling a schema, would hold up the event loop.
+    choices = await run_in_threadpool(_make, service, unmade, source)
+    requests = [choice.request for choice in choices]
+    if not body.cache_prompt:
+        for each in requests:
+            each.origin = None
+    pieces = service.start(request, TextJob(requests, body.stream))
+
+    def ended() -> Json:
+        """The usage, in which a prompt counts once however many choices it has."""
+        if read_ahead := next_turn(choices[0]):
+            service.worker.submit(read_ahead)
+        read = sum(each.prompt_tokens for each in requests[:: body.n])
+        cached = sum(each.cached_prompt_tokens for each in requests[:: body.n])
+        written = sum(len(each.tokens) for each in requests)
+        usage = {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+        }
+        return usage | {"prompt_tokens_details": {"cached_tokens": cached}}
+
+    async def chunks() -> AsyncIterator[object]:
+        async for index, tokens, finish_reason in pieces:
+            yield head | {
+                "choices": [{"index": index, **choices[index].chunk(tokens, finish_reason)}]
+            }
+        usage = ended()
+        if body.stream_options.include_usage:
+            yield head | {"choices": [], "usage": usage}
+
+    if body.stream:
+        return await event_stream(chunks())
+    async for _ in pieces:
+        pass
+    wholes = [{"index": index, **choice.whole()} for index, choice in enumerate(choices)]
+    return json_response(head | {"choices": wholes, "usage": ended()})
+
+
+def _make(service: Service, unmade: Iterator[Choice], source: str) -> list[Choice]:
+    choices, tokens, most = [], 0, service.limits.max_prompt_tokens
+    try:
+        for choice in unmade:
+            if (tokens := tokens + choice.request.prompt_tokens) > most:
+                message = f"the prompt is over the limit of {most} tokens"
+                raise ApiError(400, message, source, "context_length_exceeded")
+            choices.append(choice)
+    except UsageError as error:
+        named = (field for start, field in _FIELDS.items() if str(error).startswith(start))
+        raise ApiError(400, str(error), next(named, None)) from None
+    return choices

@@ -5,14 +5,16 @@ import logging
 import queue
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from typing import Any, BinaryIO
 
 import mlx.core as mx
 
 from runner.audio import TooLongError
-from runner.engine.rwkv import RwkvEngine
+from runner.engine.prefix import CachingEngine, PrefixCache
+from runner.engine.rwkv import RwkvEngine, RwkvRequest
+from runner.errors import RunnerError
 from runner.server.limits import Limits
 from runner.server.protocol import ApiError
 from runner.speech.model import WhisperModel
@@ -23,6 +25,10 @@ from runner.text.model import RwkvModel
 from runner.text.request import TextRequest
 
 log = logging.getLogger("runner.server")
+
+# Makes a request whose prompt is worth having in the cache, if there is nothing else to do.
+ReadAhead = Callable[[], RwkvRequest]
+_IDLE_S = 0.1  # a program's next turn comes sooner, and is quicker read in one piece
 
 
 class Job:
@@ -62,7 +68,7 @@ class Job:
 
 
 class TextJob(Job):
-    """Its pieces are (choice, new text, finish reason)."""
+    """Its pieces are (choice, new tokens, finish reason)."""
 
     def __init__(self, requests: Sequence[TextRequest], streamed: bool) -> None:
         super().__init__(streamed)
@@ -75,10 +81,10 @@ class TextJob(Job):
             if request.error:
                 self.end(request.error)
                 return
-            text = "".join(token.text for token in request.outputs[sent:])
-            self._sent[index] = len(request.outputs)
-            if text or request.done:
-                self.pieces.append((index, text, request.finish_reason))
+            tokens = request.outputs[sent:]
+            if request.done or any(token.text for token in tokens):
+                self._sent[index] = len(request.outputs)
+                self.pieces.append((index, tokens, request.finish_reason))
             if request.done:
                 del self._sent[index]
         if not self._sent:
@@ -114,17 +120,23 @@ class Worker:
         self._engine: RwkvEngine | None = None
         self._scheduler: Scheduler | None = None
         for model in models:
-            if isinstance(model, RwkvModel):
+            if isinstance(model, RwkvModel) and limits.cache_mb:
+                cache = PrefixCache(limits.cache_mb)
+                self._engine = CachingEngine(
+                    model.network, limits.batch_size, cache, keeps_ends=True
+                )
+            elif isinstance(model, RwkvModel):
                 self._engine = model.engine(limits.batch_size)
             else:
                 windows = model.default_batch_size
                 self._scheduler = Scheduler(model, windows, max(windows, MAX_BEAM_SIZE))
-        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Job | ReadAhead | None] = queue.SimpleQueue()
+        self._read_ahead: deque[ReadAhead] = deque(maxlen=8 if limits.cache_mb else 0)
         self._texts: list[TextJob] = []
         self._audios: list[AudioJob] = []
         self._text_owed = 0.0  # seconds that transcription has had beyond its half
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Job | ReadAhead) -> None:
         self._inbox.put(job)
 
     def stop(self) -> None:
@@ -138,7 +150,7 @@ class Worker:
         finally:
             left: list[Job] = [*self._texts, *self._audios]
             while not self._inbox.empty():
-                left += filter(None, [self._inbox.get()])
+                left += [job for job in [self._inbox.get()] if isinstance(job, Job)]
             for job in left:
                 job.end(ApiError(503, "the server is shutting down"))
             _wake(left)
@@ -146,11 +158,13 @@ class Worker:
     def _receive(self) -> bool:
         while not (self._texts or self._audios) or not self._inbox.empty():
             try:
-                job = self._inbox.get(timeout=1)
+                job = self._inbox.get(timeout=_IDLE_S if self._read_ahead else 1)
             except queue.Empty:
-                mx.clear_cache()  # idle: give freed buffers back
+                self._idle()
                 continue
-            if isinstance(job, AudioJob):
+            if callable(job):
+                self._read_ahead.append(job)
+            elif isinstance(job, AudioJob):
                 self._audios.append(job)
             elif isinstance(job, TextJob) and self._engine is not None:
                 self._texts.append(job)
@@ -159,6 +173,17 @@ class Worker:
             else:
                 return False
         return True
+
+    def _idle(self) -> None:
+        """Read ahead until a job comes. What is unread by then goes on beside it."""
+        if not self._read_ahead or self._engine is None:
+            mx.clear_cache()  # give freed buffers back
+            return
+        while self._inbox.empty() and (len(self._engine) or self._read_ahead):
+            if not len(self._engine):
+                with suppress(RunnerError):  # the request that needs it will be told
+                    self._engine.submit(self._read_ahead.pop()())
+            self._engine.step()
 
     def _turn(self) -> None:
         """A step that encodes audio takes far longer than a token: they share time, not turns."""

@@ -1,29 +1,50 @@
 """A loaded RWKV model, which makes engines and the requests to give them."""
 
 import os
+import re
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from array import array
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from runner.backends.base import Backend
-from runner.engine.penalties import Frequency, FrequencyPenalty, Repetition, RepetitionPenalty
-from runner.engine.rwkv import RwkvEngine, Snapshot
+from runner.engine import prefix
+from runner.engine.penalties import (
+    Frequency,
+    FrequencyPenalty,
+    LogitBias,
+    Repetition,
+    RepetitionPenalty,
+)
+from runner.engine.rwkv import RwkvEngine, RwkvRequest, Snapshot
 from runner.engine.sampler import MIN_TEMPERATURE, LogitProcessor, Sampling
 from runner.errors import RunnerWarning, UsageError
 from runner.loading import prepare
 from runner.models.builder import Builder
 from runner.models.rwkv.network import RwkvNetwork
-from runner.models.rwkv.tokenizer import NeoxTokenizer, choose_tokenizer
-from runner.text.chat import chat_style
+from runner.models.rwkv.tokenizer import NeoxTokenizer, tokenizer_for
+from runner.text import scoring
+from runner.text.chat import END_OF_TEXT, ChatPrompt, ChatStyle, Message, chat_style
 from runner.text.options import TextOptions
+from runner.text.reply import ReplyForm
 from runner.text.request import History, TextRequest
 from runner.text.state import RwkvState, check_state, signature_of
+from runner.text.stream import TextStream
+from runner.text.tools import Tools
 from runner.weights.checkpoint import Checkpoint
 from runner.weights.rwkv import open_rwkv
+
+if TYPE_CHECKING:
+    from runner.text.constraint import Constraint, Constraints
+    from runner.text.grammar import Grammar
 
 Prompt = str | Sequence[int]
 
@@ -39,10 +60,12 @@ class RwkvModel:
         self.name, self.backend, self.load_s = checkpoint.name, backend, 0.0
         builder = Builder(checkpoint.tensors, backend)
         rows = builder.tensor("emb.weight", None, None).shape[0]
-        self.tokenizer = choose_tokenizer(rows, tokenizer, checkpoint.tokenizer, offline)
+        self.tokenizer = tokenizer_for(checkpoint, rows, tokenizer, offline)
         self.network = RwkvNetwork(builder)
+        self._settings = checkpoint.settings
         self._signature = signature_of(checkpoint.tensors, len(self.network.blocks))
         self._repetition = RepetitionPenalty(backend.xp, rows)
+        self._bias = LogitBias(backend.xp, rows)
         self._frequency: FrequencyPenalty | None = None  # made on first use: it needs an encoder
 
     @classmethod
@@ -67,36 +90,77 @@ class RwkvModel:
     def engine(self, capacity: int = 1) -> RwkvEngine:
         return RwkvEngine(self.network, capacity)
 
+    @cached_property
+    def style(self) -> ChatStyle:
+        return chat_style(self.network.version, self.tokenizer, self._settings)
+
     def completion(
         self, prompt: Prompt, state: RwkvState | None = None, **options: Any
     ) -> TextRequest:
         """A request to continue a text or token ids."""
         chosen = TextOptions().updated(options)
-        return self._request(self.token_ids(prompt), self.checked(state), chosen)
+        grammar = _grammar(chosen, None)
+        constraint = self._constraints.start(grammar.compiled()) if grammar else None
+        ids, stream = self._packed_ids(prompt), TextStream(chosen.stop)
+        return self._request(ids, self.checked(state), chosen, stream, constraint)
 
     def chat(
         self,
-        messages: str | Sequence[Mapping[str, str]],
+        messages: str | Sequence[Message],
         system: str | None = None,
         think: bool = False,
         state: RwkvState | None = None,
+        tools: Tools | None = None,
         **options: Any,
     ) -> TextRequest:
-        """A request for the next reply."""
-        style = chat_style(self.network.version, self.tokenizer)
-        chosen = style.preset.updated(options)
-        if isinstance(self.tokenizer, NeoxTokenizer) and "raven" not in self.name.lower():
-            text = "Pile models were not trained to chat; using Raven's template"
-            warnings.warn(text, RunnerWarning, stacklevel=3)
-        if not isinstance(messages, Sequence):
-            raise UsageError("messages must be a text, or a list of messages")
-        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        if system:
-            turns = [{"role": "system", "content": system}, *turns]
+        """A request for the next reply, or for the rest of an assistant's message that is last."""
         state = self.checked(state)
-        past = self.tokenizer.decode(state.tokens[-32:]) if state else ""
-        prompt = self.tokenizer.encode(style.render(turns, think, past))
-        return self._request(prompt, state, chosen, style.opening(think))
+        prompt, begun = self._chat_prompt(messages, system, think, state, tools)
+        if begun and tools:
+            if tools.required:
+                raise UsageError(
+                    "the assistant's begun message cannot also be a required tool call"
+                )
+            tools = None
+        chosen = self.style.preset.updated(options)
+        own = chosen.json_schema is not None or chosen.grammar is not None
+        if own or (tools and tools.required):
+            # The preset's penalties would count against closing quotes, and its stops cut text.
+            plain = replace(self.style.preset, presence_penalty=0, frequency_penalty=0, stop=())
+            chosen = plain.updated(options)
+        constraint = None
+        if grammar := _grammar(chosen, tools):
+            prompt, constraint = self._constrain(
+                prompt, grammar, begun, own or bool(tools and tools.required)
+            )
+        unshown = ">" if prompt.opening == "" and prompt.text.endswith("</think") else ""
+        ids = self._chat_ids(prompt.text)
+        stream = TextStream(chosen.stop, prompt.opening, unshown)
+        request = self._request(ids, state, chosen, stream, constraint)
+        calls: Any = "none" if tools is None else "fenced" if own or tools.required else "any"
+        request.form = ReplyForm(prompt.reasoning, calls)
+        if prompt.shared and len(ids) <= prefix.MAX_TOKENS:
+            ends = list(accumulate(len(self.tokenizer.piece(token)) for token in ids))
+            sizes = (len(prompt.text[:end].encode(errors="ignore")) for end in prompt.shared)
+            # The last token before each place may join what follows it in another prompt.
+            request.checkpoints = [bisect_right(ends, size) - 1 for size in sizes]
+        return request
+
+    def chat_history(
+        self, messages: Sequence[Message], state: RwkvState | None, tools: Tools | None
+    ) -> RwkvRequest:
+        """A request that only reads a chat up to the end of its last reply, for a cache to keep."""
+        prompt, _ = self._chat_prompt(messages, None, False, state, tools)
+        ids = self._chat_ids(prompt.text)
+        return self._request(ids, state, TextOptions(max_tokens=0), TextStream())
+
+    def score(self, text: Prompt, state: RwkvState | None, logprobs: int | None) -> scoring.Score:
+        top = TextOptions().updated({"logprobs": logprobs}).logprobs
+        ids, state = self._packed_ids(text), self.checked(state)
+        each = None if top is None else (self.tokenizer, top)
+        return scoring.score(
+            self.engine(), _after(state, ids), state.arrays if state else None, each
+        )
 
     def sampling(self, options: TextOptions, history: History) -> Sampling:
         """A draw depends on the seed and the place in the text alone.
@@ -119,6 +183,9 @@ class RwkvModel:
                 options.penalty_decay,
                 history.tokens[len(history.tokens) - history.generated :],
             )
+        if options.logit_bias:
+            self.token_ids(list(options.logit_bias))
+            processors[self._bias] = options.logit_bias
         if options.temperature < MIN_TEMPERATURE:
             return Sampling(processors=processors)
         bits = np.random.PCG64(options.seed)
@@ -148,26 +215,111 @@ class RwkvModel:
             check_state(state, self.network, self._signature)
         return state
 
+    @cached_property
+    def _constraints(self) -> "Constraints":
+        from runner.text.constraint import Constraints
+
+        return Constraints(self.tokenizer, self.network.vocabulary)
+
+    def _packed_ids(self, prompt: Prompt) -> "array[int]":
+        """A list would take eight bytes a token."""
+        if isinstance(prompt, str):
+            return self.tokenizer.encode_packed(prompt)
+        return array("i", self.token_ids(prompt))
+
+    def _chat_prompt(
+        self,
+        messages: str | Sequence[Message],
+        system: str | None,
+        think: bool,
+        state: RwkvState | None,
+        tools: Tools | None,
+    ) -> tuple[ChatPrompt, str]:
+        """The prompt, and the text of the assistant's message if that is last."""
+        style = self.style
+        untrained = isinstance(self.tokenizer, NeoxTokenizer) and not style.template
+        if untrained and "raven" not in self.name.lower():
+            text = "Pile models were not trained to chat; using Raven's template"
+            warnings.warn(text, RunnerWarning, stacklevel=4)
+        if not isinstance(messages, Sequence):
+            raise UsageError("messages must be a text, or a list of messages")
+        if not isinstance(think, bool | None):
+            raise UsageError(f"think must be true or false, not {think!r:.40}")
+        listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        if system:
+            listed = [{"role": "system", "content": system}, *listed]
+        turns = style.turns(listed, tools.listing() if tools else None)
+        past = self.tokenizer.decode(state.tokens[-32:]) if state else ""
+        begun = turns[-1]["content"] if turns[-1]["role"] == "assistant" else ""
+        return style.prompt(turns, bool(think), past), begun
+
+    def _chat_ids(self, text: str) -> "array[int]":
+        first, *others = text.split(END_OF_TEXT)
+        ids, ending = self.tokenizer.encode_packed(first), self.tokenizer.end_of_text
+        for part in others:
+            ids.extend([] if ending is None else [ending])
+            ids += self.tokenizer.encode_packed(part)
+        return ids
+
+    def _constrain(
+        self, prompt: ChatPrompt, grammar: "Grammar", begun: str, strict: bool
+    ) -> tuple[ChatPrompt, "Constraint"]:
+        """The prompt, ended where the grammar starts. Unless `strict`, that allows any text too."""
+        lead = ""
+        if prompt.opening == "" and prompt.text.endswith("</think"):
+            prompt = prompt._replace(text=prompt.text + ">\n")
+        elif prompt.opening == "" and prompt.text.endswith(":") and strict:
+            lead = " "  # tokens join it to what follows, so the model writes it
+        if grammar.own is not None and prompt.opening == "":  # its own spaces must all be shown
+            prompt, lead = prompt._replace(text=prompt.text + lead, opening=None), ""
+        answer = (
+            "" if prompt.reasoning else re.sub(r"\A<think.*?</think>\s*", "", begun, flags=re.S)
+        )
+        return prompt, self._constraints.start(grammar.compiled(lead, prompt.reasoning), answer)
+
     def _request(
         self,
-        prompt: list[int],
+        prompt: "array[int]",
         state: RwkvState | None,
         options: TextOptions,
-        opening: str | None = None,
+        stream: TextStream,
+        constraint: "Constraint | None" = None,
     ) -> TextRequest:
         given = len(prompt)
-        if state is None and not prompt:  # the network needs a token: begin as a document does
+        if not (prompt or (state and state.tokens)):
+            # The network needs a token: begin as a document does.
             ending = self.tokenizer.end_of_text
-            prompt = self.tokenizer.encode("\n") if ending is None else [ending]
+            prompt.extend(self.tokenizer.encode("\n") if ending is None else [ending])
         history = (state.history if state else History()).after(prompt, generated=False)
         request = TextRequest(
-            state.followed_by(prompt) if state else prompt,
+            _after(state, prompt),
             state.arrays if state else None,
             self.sampling(options, history),
             options,
             history,
             self.tokenizer,
-            opening,
+            stream,
+            constraint,
         )
         request.prompt_tokens = given
+        request.origin = state.identity if state else bytes(prefix.ORIGIN_BYTES)
         return request
+
+
+def _after(state: RwkvState | None, ids: "array[int]") -> "array[int]":
+    """The same ids, after the token that a state has yet to read."""
+    if state and state.tokens:
+        ids.insert(0, state.tokens[-1])
+    return ids
+
+
+def _grammar(options: TextOptions, tools: Tools | None) -> "Grammar | None":
+    if options.json_schema is None and options.grammar is None and tools is None:
+        return None
+    from runner.text.grammar import Grammar, asked_for  # llguidance is slow to import
+
+    own = asked_for(options)
+    if tools is None:
+        return own
+    answer, rules = tools.rules(own.answer if own else None)
+    return Grammar(answer, rules, own.own if own else None)

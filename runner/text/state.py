@@ -1,21 +1,26 @@
 """A place in a text that a model can go on from, and its file."""
 
 import os
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from runner.engine.prefix import ORIGIN_BYTES
 from runner.engine.rwkv import HostState
-from runner.errors import InputError, RunnerError
+from runner.errors import InputError, RunnerError, UsageError
 from runner.models.rwkv.network import RwkvNetwork
 from runner.text.options import MAX_HISTORY
 from runner.text.request import History
 from runner.weights import safetensors
+from runner.weights.published import read_file
 from runner.weights.quantize import Quantized, Tensor, dense
+from runner.weights.rwkv import tuned_states
 
 FORMAT = "runner-rwkv-state"
 VERSION = 1
@@ -29,10 +34,18 @@ class RwkvState:
 
     position: int  # tokens in all. The other fields are internal.
     arrays: HostState  # the network's, after all but the last token
-    tokens: tuple[int, ...]  # the last ones
+    tokens: tuple[int, ...]  # the last ones. A tuned state has none, and no signature.
     generated: int  # how many of those, at the end, the model wrote
     model: str
     signature: NDArray[np.float32]
+
+    def __repr__(self) -> str:
+        return f"<RwkvState of {self.model} after {self.position} tokens>"
+
+    @cached_property
+    def identity(self) -> bytes:
+        """Its name in a prefix cache."""
+        return secrets.token_bytes(ORIGIN_BYTES)
 
     @property
     def history(self) -> History:
@@ -40,9 +53,13 @@ class RwkvState:
 
     def followed_by(self, tokens: Sequence[int]) -> list[int]:
         """What the network has yet to read of this text and `tokens`."""
-        return [self.tokens[-1], *tokens]
+        return [*self.tokens[-1:], *tokens]
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        if not self.tokens:
+            raise UsageError(
+                "a tuned state has read no text to save; keep the file that it is from"
+            )
         tensors: dict[str, NDArray[Any]] = {
             _name(index): array for index, array in enumerate(self.arrays)
         }
@@ -58,7 +75,10 @@ class RwkvState:
 
 
 def read_state(path: str | os.PathLike[str]) -> RwkvState:
+    """One that `RwkvState.save` wrote, or a tuned one."""
     try:
+        if tuned := tuned_states(read_file(Path(path))[0]):
+            return _tuned(path, tuned)
         tensors, metadata = safetensors.read(Path(path))
     except (RunnerError, OSError) as error:
         raise InputError(f"cannot load the state: {error}") from error
@@ -73,6 +93,12 @@ def read_state(path: str | os.PathLike[str]) -> RwkvState:
         return _parse(tensors, metadata)
     except (KeyError, ValueError) as error:
         raise InputError(f"the state {path} is damaged ({error}); save it again") from error
+
+
+def _tuned(path: str | os.PathLike[str], matrices: Sequence[NDArray[np.float32]]) -> RwkvState:
+    shift = np.zeros(matrices[0].shape[0] * matrices[0].shape[1], np.float32)
+    arrays = tuple(part for matrix in matrices for part in (shift, matrix, shift))
+    return RwkvState(0, arrays, (), 0, os.fspath(path), np.zeros((2, 0), np.float32))
 
 
 def _parse(tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, str]) -> RwkvState:
@@ -120,10 +146,14 @@ def _sample(tensor: Tensor) -> NDArray[np.float32]:
 
 
 def check_state(state: RwkvState, network: RwkvNetwork, signature: NDArray[np.float32]) -> None:
-    """Refuse a state that another model made."""
+    """Refuse a state that another model made. A tuned state says nothing of that but its size."""
     theirs = state.signature
-    if not (
-        [array.shape for array in state.arrays] == [part.shape[1:] for part in network.new_state()]
+    fits = [array.shape for array in state.arrays] == [p.shape[1:] for p in network.new_state()]
+    if not state.tokens:
+        if not fits:
+            raise InputError(f"{state.model} was tuned for a model of another size; use that one")
+    elif not (
+        fits
         and all(0 <= token < network.vocabulary for token in state.tokens)
         and theirs.shape == signature.shape
         and (np.abs(theirs[0] - signature[0]) <= theirs[1] + signature[1]).all()

@@ -5,11 +5,16 @@ from collections.abc import Sequence
 
 
 class TextStream:
-    def __init__(self, stops: Sequence[str] = (), opening: str | None = None) -> None:
-        """A chat reply has an `opening`, perhaps empty, which replaces its leading whitespace."""
+    def __init__(
+        self, stops: Sequence[str] = (), opening: str | None = None, unshown: str = ""
+    ) -> None:
+        """A chat reply has an `opening`, perhaps empty, which replaces its leading whitespace.
+
+        If the text starts with the character `unshown`, that belongs to the prompt's last tag.
+        """
         self.stopped = False
         self._stops = stops
-        self._opening = opening
+        self._opening, self._unshown = opening, unshown
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""  # could be the start of a stop string
 
@@ -21,6 +26,8 @@ class TextStream:
     def push(self, piece: bytes, final: bool = False) -> str:
         """The text that is now certain."""
         text = self._utf8.decode(piece, final)
+        if text and self._unshown:
+            text, self._unshown = text.removeprefix(self._unshown), ""
         if self._stops:
             text = self._before_stop(self._held + text, final)
         if self._opening is not None and (text := text.lstrip()):

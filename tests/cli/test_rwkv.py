@@ -1,9 +1,11 @@
 import json
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -60,7 +62,9 @@ def test_json_and_jsonl_tell_of_the_same_tokens(rwkv, model, path):
         "text": "".join(event["text"] for event in events),
         "tokens": [event["token"] for event in events],
         "prompt_tokens": 2,
+        "cached_tokens": 0,
         "finish_reason": "length",
+        "seed": 0,
         "model": str(path),
         "backend": model.backend,
         "precision": model.precision,
@@ -149,7 +153,12 @@ def test_chat_takes_one_turn_from_a_prompt_or_from_each_line(rwkv, model):
 @pytest.mark.parametrize(
     ("arguments", "stdin", "code", "cause"),
     [
-        (["--prompt", "a", "--prompt-file", "b"], b"", 2, "not both"),
+        (["--prompt", "a", "b"], b"", 2, "not both"),
+        (["a", "--json-schema", '{"type": "array", "uniqueItems": true}'], b"", 2, "uniqueItems"),
+        (["a", "--json-schema", "missing.json"], b"", 1, "cannot read missing.json"),
+        (["a", "--grammar", "-"], b"start: nothing", 2, "nothing"),
+        (["a", "--seed", "any"], b"", 2, "--seed"),
+        (["a", "--save-state", "/dev/fd/state"], b"", 1, "cannot write /dev/fd/state"),
         (["--prompt", "a", "--think"], b"", 2, "--think needs --chat"),
         (["--batch", "b", "--save-state", "s"], b"", 2, "cannot be combined"),
         (["--prompt", "a", "--top-p", "2"], b"", 2, "top_p must be"),
@@ -204,7 +213,9 @@ def test_in_a_conversation_ctrl_c_stops_the_reply_and_not_the_program(endless, t
             assert select.select([ours], [], [], 60)[0], seen
             seen += os.read(ours, 4096)
 
-    for keys in (b"Hx\x7fi\n", b"two\\\nlines\n"):
+    expect(b"> ")
+    os.write(ours, b"/help\n")
+    for keys in (b"Hx\x7fi\n", b"two\\\nlines\n", b"one\rpasted\rtext"):
         expect(b"> ")
         os.write(ours, keys)
         expect(b"abab")
@@ -217,6 +228,7 @@ def test_in_a_conversation_ctrl_c_stops_the_reply_and_not_the_program(endless, t
     text = model.decode(model.load_state(state).history.tokens)
     assert text.startswith("User: Hi\n\nAssistant:abab")
     assert "\n\nUser: two\nlines\n\nAssistant:abab" in text
+    assert "\n\nUser: one\npasted\ntext\n\nAssistant:abab" in text
 
 
 def test_a_state_never_replaces_what_the_command_reads(cli, tmp_path):
@@ -247,3 +259,77 @@ def test_a_number_that_json_cannot_write_back_fails_its_line_alone(cli, path):
 @pytest.mark.parametrize("option", ["--batch", "--prompt-file", "--load-state", "--model"])
 def test_an_empty_path_is_bad_usage(cli, path, option):
     assert cli("rwkv", "-m", path, option, "").code == 2
+
+
+def test_files_a_pipe_and_the_prompt_are_joined(rwkv, tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text(f"file {name}\n")
+
+    def read(*arguments):
+        result = rwkv("--score", "--logprobs", 0, "-f", "json", *arguments, stdin=b"piped\n")
+        return "".join(token["text"] for token in json.loads(result.out)["logprobs"])
+
+    files = ["--prompt-file", "a", "--prompt-file", "b"]
+    assert read(*files) == "ile a\n\nfile b"
+    assert read("--prompt-file", "-", *files[:2], "-p", "Why?") == "iped\n\nfile a\n\nWhy?"
+    assert read("Why", "not?") == "iped\n\nWhy not?"
+    assert read("-") == "iped"
+    assert read("--prompt", "Why?") == "hy?"
+
+
+def test_a_chat_warns_of_an_unread_pipe_and_of_an_empty_message(rwkv):
+    assert "unread" in rwkv("--chat", "--prompt", "Summarise:", stdin=b"text").err
+    assert rwkv("--chat", "--prompt", "Hi").err == rwkv("--chat", "Hi", stdin=b"text").err == ""
+    assert "empty" in rwkv("--chat", stdin=b"\n").err
+
+
+def test_a_random_seed_is_reported_and_can_be_given_again(rwkv):
+    first, second = (json.loads(rwkv("a", "--seed", "random", "-f", "json").out) for _ in range(2))
+    assert first["seed"] != second["seed"]
+    assert rwkv("a", "--seed", first["seed"]).out == first["text"]
+
+
+def test_a_schema_or_grammar_shapes_the_output_and_a_cut_one_says_so(rwkv, tmp_path):
+    (tmp_path / "schema.json").write_text('{"enum": ["yes", "no"]}', "utf-16")
+    (tmp_path / "rules.gbnf").write_text('root ::= "x" [0-9] "y"')
+    assert rwkv("a", "--json-schema", "schema.json")[1:] in [('"yes"', ""), ('"no"', "")]
+    assert re.fullmatch(r"x\dy", rwkv("a", "--grammar", "rules.gbnf").out)
+    cut = rwkv("a", "--json-schema", '{"const": "a long text"}')
+    assert (cut.out, "cut short" in cut.err) == ('"a lon', True)
+    line = b'{"prompt": "a", "json_schema": {"const": "a long text"}}'
+    assert "line 1: the output was cut short" in rwkv("--batch", "-", stdin=line).err
+
+
+def test_logprobs_come_in_every_format(rwkv, model):
+    expected = list(model.generate("hi", max_tokens=6, logprobs=2))
+    events = lines(rwkv("hi", "--logprobs", 2, "-f", "jsonl").out)
+    assert [event["logprob"] for event in events] == [token.logprob for token in expected]
+    assert json.loads(rwkv("hi", "--logprobs", 2, "-f", "json").out)["logprobs"] == events
+    first = rwkv("hi", "--logprobs", 2).out.split("\n")[0].split("\t")
+    numbers = [token.logprob for token in (expected[0], *expected[0].top_logprobs)]
+    assert list(map(float, first[1::2])) == pytest.approx(numbers, abs=1e-4)
+
+
+def test_a_batch_as_text_hints_when_its_lines_cannot_be_matched(rwkv, monkeypatch):
+    batch = b'{"prompt": "a", "id": "x", "grammar": "start: \\"1\\\\n2\\""}'
+    result = rwkv("--batch", "-", stdin=batch)
+    assert (result.out, "jsonl" in result.err) == ("1\n2\n", True)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert rwkv("--batch", "-", stdin=batch) == (0, "[line 1 (x)] 1\n2\n", "")
+
+
+def test_a_bad_chat_field_fails_its_line_alone(rwkv):
+    batch = b'{"prompt": "a", "think": "false"}\n{"prompt": "b", "system": 3}\n"c"'
+    result = rwkv("--chat", "--batch", "-", "-f", "jsonl", stdin=batch)
+    assert (result.code, [record["line"] for record in lines(result.out)]) == (1, [3])
+    assert "line 1: think must be" in result.err and "line 2: " in result.err
+
+
+def test_many_unknown_fields_give_few_warnings(capfd):
+    text = "".join(f'{{"prompt": "a", "field{number}": 1}}\n' for number in range(50))
+    assert len(list(prompts.batch_requests(text, "batch", ["seed"], False))) == 50
+    assert capfd.readouterr().err.count("\n") == prompts.MAX_FIELD_WARNINGS
+
+
+def test_the_help_has_sections_and_examples(cli):
+    assert {"Model:", "Sampling:", "Output:", "  Examples:"} <= {*cli("rwkv", "-h").out.split("\n")}

@@ -1,3 +1,4 @@
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from functools import cache
@@ -245,3 +246,47 @@ def test_an_argument_of_the_wrong_kind_is_a_usage_error():
 
 def test_type_checkers_know_of_every_option():
     assert list(Keywords.__annotations__) == [each.name for each in fields(TextOptions)]
+
+
+def test_logprobs_are_the_models_own_whatever_the_sampling(model, monkeypatch):
+    monkeypatch.setattr("runner.engine.base.MAX_REPORTED", 2)
+    options = {"max_tokens": 6, "temperature": 2, **PENALTIES}
+    written = list(model.generate("Hello", logprobs=3, **options))
+    ids = [*b"Hello", *(token.id for token in written)]
+    assert ids[5:] == tokens(model.generate("Hello", **options))
+    logits = plain_logits(shared_model("cpu"), ids[:-1])
+    expected = logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
+    scored = model.score(ids, logprobs=3)
+    assert sum(token.logprob for token in scored.logprobs) == pytest.approx(scored.log_likelihood)
+    for token, row in zip([*scored.logprobs, *written], [*expected, *expected[4:]], strict=True):
+        assert [each.id for each in token.top_logprobs] == np.argsort(-row)[:3].tolist()
+        for each in (token, *token.top_logprobs):
+            assert each.logprob == pytest.approx(row[each.id], abs=1e-3)
+
+
+def test_a_logit_bias_changes_only_its_own_row(model):
+    plain = tokens(model.generate("a", max_tokens=3, temperature=0))
+    biases = [{7: 100}, None, {plain[0]: -100}]
+    runs = (model.generate("a", max_tokens=3, temperature=0, logit_bias=each) for each in biases)
+    forced, same, banned = (run.tokens for run in model.batch(runs))
+    assert (forced, same, plain[0] in banned) == ([7] * 3, plain, False)
+    with pytest.raises(runner.UsageError, match="token id"):
+        model.generate("a", logit_bias={256: 1})
+
+
+def test_a_generation_is_a_context_manager_and_objects_say_what_they_are():
+    model = chain_model(b">abc", backend="cpu")
+    with model.generate(">") as generation:
+        assert repr(next(generation)) == "Token(id=97, text='a')"
+    assert repr(generation) == "<Generation, cancelled: 1 tokens, 'a'>"
+    assert repr(generation.state) == "<RwkvState of chain after 2 tokens>"
+    assert repr(model) == "<Rwkv chain on cpu, float32>"
+
+
+def test_a_prompt_is_held_in_a_few_bytes_a_token():
+    model, text = shared_model("cpu"), "word " * 200_000
+    tracemalloc.start()
+    model.generate(text)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 6 * len(text)

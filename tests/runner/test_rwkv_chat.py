@@ -1,3 +1,4 @@
+import json
 from functools import cache
 
 import pytest
@@ -5,9 +6,26 @@ import pytest
 import runner
 from runner.models.rwkv.tokenizer import ByteTokenizer, NeoxTokenizer
 from runner.text.chat import chat_style
-from support.text import chain_model, tiny_model, watch_reads
+from support.text import (
+    chain_model,
+    chain_weights,
+    prompt_of,
+    rwkv_of,
+    script,
+    tiny_model,
+    tiny_weights,
+    watch_reads,
+    write_model,
+)
 
 COLON, USER, BLANK_LINE, HELLO, WORLD = 59, 24281, 261, 36786, 40213
+TAG, CLOSE = 35762, 63  # "think" and ">"
+TEMPLATE = """\
+{{ '<|rwkv_tokenizer_end_of_text|>' }}
+{%- for message in messages %}{{ message.role | capitalize + ': ' + message.content + '\\n\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}Assistant: <think{{ '' if enable_thinking else '>\\n</think>' }}
+{%- endif %}"""
 QUESTION = [{"role": "user", "content": " Hi\r\n\r\n \nthere "}]
 
 
@@ -19,20 +37,105 @@ def talker(version="7"):
     )
 
 
-def test_each_family_has_its_template():
-    g1, raven = chat_style(7, ByteTokenizer()), chat_style(4, object.__new__(NeoxTokenizer))
-    system = [{"role": "system", "content": "Be brief."}]
-    assert g1.render(system + QUESTION, False, "") == (
-        "System: Be brief.\n\nUser: Hi\nthere\n\nAssistant:"
+@cache
+def world_weights():
+    return chain_weights([COLON, HELLO, 0], [TAG, CLOSE, WORLD, 0], vocabulary=65536)
+
+
+def opened(folder, name="model.safetensors", **files):
+    folder.mkdir(exist_ok=True)
+    for file, content in files.items():
+        (folder / file).write_text(content if isinstance(content, str) else json.dumps(content))
+    return runner.load_rwkv(write_model(folder / name, world_weights()))
+
+
+@pytest.mark.parametrize(
+    ("name", "ending", "reply"),
+    [
+        ("rwkv7-g1d-0.1b-20260129.pth", "Assistant: <think></think", "world"),
+        ("RWKV-x070-World-0.1B-v2.8.pth", "Assistant:", "Hello"),
+        ("mine.pth", "Assistant:", "Hello"),
+    ],
+)
+def test_each_family_has_its_template(name, ending, reply, tmp_path):
+    model = opened(tmp_path, name)
+    asked = prompt_of(model, QUESTION, system="Be brief.")
+    assert asked == f"System: Be brief.\n\nUser: Hi\nthere\n\n{ending}"
+    assert model.chat("Hi").read() == reply
+    if "World" in name:
+        with pytest.raises(runner.UsageError, match="G1"):
+            model.chat("Hi", think=True)
+    else:
+        assert prompt_of(model, "Hi", think=True).endswith("\n\nAssistant: <think")
+
+
+def test_pile_models_have_ravens_speakers():
+    raven = chat_style(4, object.__new__(NeoxTokenizer), {})
+    assert raven.prompt(raven.turns(QUESTION), False, "").text == "Bob: Hi\nthere\n\nAlice:"
+
+
+@pytest.mark.parametrize("stored", ["tokenizer_config.json", "chat_template.jinja", "converted"])
+def test_the_checkpoints_own_template_is_used(stored, tmp_path):
+    jinja = stored == "chat_template.jinja"
+    files = {stored: TEMPLATE} if jinja else {"tokenizer_config.json": {"chat_template": TEMPLATE}}
+    model = opened(tmp_path / "a", **files)
+    if stored == "converted":
+        model = runner.load_rwkv(runner.convert(tmp_path / "a", tmp_path / "b"))
+    typed = "<|rwkv_tokenizer_end_of_text|> {{ 1 }}"  # a user's text stays text
+    assert prompt_of(model, typed) == f"<0>User: {typed}\n\nAssistant: <think>\n</think>"
+    assert prompt_of(model, "Hi", think=True) == "<0>User: Hi\n\nAssistant: <think"
+    first = model.chat("Hi")
+    first.read()
+    assert prompt_of(model, "And?", state=first.state) == (
+        "<0>User: Hi\n\nAssistant: <think>\n</think> world\n\nUser: And?\n\n"
+        "Assistant: <think>\n</think>"
     )
-    assert g1.render(QUESTION, True, "").endswith("\n\nAssistant: <think")
-    assert raven.render(QUESTION, False, "") == "Bob: Hi\nthere\n\nAlice:"
+
+
+def test_a_reply_ends_where_the_template_would_close_it(monkeypatch):
+    template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}[end]\n{% endfor %}"
+    template += "{% if add_generation_prompt %}[assistant]{% endif %}"
+    model = rwkv_of(tiny_weights(), chat_template=template)
+    script(model, monkeypatch, "Yes.[end]more")
+    assert model.chat("Hi").read() == "Yes."
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ messages.__class__.__mro__[1].__subclasses__() }}",
+        "{{ messages.append(1) }}",
+        "{% include 'other' %}",
+        "{{ 'a' * 10000000000 }}",
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% if %}",
+    ],
+)
+def test_a_template_that_misbehaves_is_refused_and_leaves_completions_working(template):
+    model = rwkv_of(tiny_weights(), chat_template=template)
+    with pytest.raises(runner.ModelError, match="chat template"):
+        model.chat("Hi")
+    assert len(list(model.generate("Hi", max_tokens=2))) == 2
 
 
 @pytest.mark.parametrize("past", ["Yes.", "Yes.\n", "Yes.\n\n", "Yes.\n\nUser", "Yes.\n\nUser:"])
 def test_the_next_turn_completes_whatever_boundary_the_last_reply_wrote(past):
-    text = chat_style(7, ByteTokenizer()).render(QUESTION, False, past)
+    style = chat_style(7, ByteTokenizer(), {})
+    text = style.prompt(style.turns(QUESTION), False, past).text
     assert past + text == "Yes.\n\nUser: Hi\nthere\n\nAssistant:"
+
+
+def test_a_begun_message_is_continued_with_its_spaces(monkeypatch):
+    model = rwkv_of(tiny_weights(), series="g1")
+    messages = [*QUESTION, {"role": "assistant", "content": "Once upon"}]
+    assert prompt_of(model, messages) == "User: Hi\nthere\n\nAssistant: Once upon"
+    script(model, monkeypatch, " a time\n\nUser:")
+    assert model.chat(messages).read() == " a time"
+
+
+def test_a_last_message_from_the_system_is_answered():
+    asked = prompt_of(tiny_model(), [*QUESTION, {"role": "system", "content": "Now."}])
+    assert asked == "User: Hi\nthere\n\nSystem: Now.\n\nAssistant:"
 
 
 @pytest.mark.parametrize("version", ["6", "7"])
@@ -64,7 +167,7 @@ def test_a_turn_costs_only_its_own_tokens_and_equals_the_whole_conversation(vers
 
 def test_a_thinking_reply_is_shown_with_its_whole_tag():
     assert chain_model(b"k>Hm").chat("Hi", think=True, max_tokens=3).read() == "<think>Hm"
-    with pytest.raises(runner.UsageError, match="--think"):
+    with pytest.raises(runner.UsageError, match="think"):
         talker("6").chat("Hi", think=True)
 
 
@@ -81,9 +184,7 @@ def test_chat_applies_its_preset_and_plain_completion_no_penalty():
     assert chat == like_chat != bare_chat == plain
 
 
-@pytest.mark.parametrize(
-    "messages", [[], [{"role": "assistant", "content": "a"}], [{"role": "tool", "content": "a"}]]
-)
-def test_messages_that_ask_for_no_reply_are_refused(messages):
+@pytest.mark.parametrize("messages", [[], [{"role": "robot", "content": "a"}], [{"role": "user"}]])
+def test_what_is_not_a_chat_is_refused(messages):
     with pytest.raises(runner.UsageError, match="user"):
         talker().chat(messages)

@@ -112,3 +112,11 @@ def random_whisper(*, width=128, layers=2, mel_bins=80, vocabulary=1864, seed=0)
 def random_mel(mel_bins=80):
     """One window: (1, 3000, mel bins)."""
     return np.random.RandomState(1).uniform(-1, 1, (1, 3000, mel_bins)).astype(np.float32)
+
+
+def random_time_states(layers=2, heads=2, size=64):
+    """What state tuning saves for `random_rwkv`."""
+    weights = _Weights(1)
+    for layer in range(layers):
+        weights.put(f"blocks.{layer}.att.time_state", (heads, size, size), -2, 2)
+    return dict(weights)

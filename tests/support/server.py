@@ -17,10 +17,10 @@ from runner.server.service import Served
 
 
 @contextmanager
-def serving(rwkv=None, whisper=None, api_key=None, **limits):
+def serving(rwkv=None, whisper=None, api_key=None, state=None, origins=(), **limits):
     models = {"rwkv": rwkv, "whisper": whisper}
     served = {kind: Served(f"our/{kind}", model._model) for kind, model in models.items() if model}
-    server = running.Server(served, Limits(**limits), api_key)
+    server = running.Server(served, Limits(**limits), api_key, state=state, origins=origins)
     with running.listen("127.0.0.1", 0, api_key) as listener:
         address, url = listener.getsockname(), running.url_of(listener)
         thread = threading.Thread(target=server.run, args=[listener])

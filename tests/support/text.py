@@ -1,7 +1,9 @@
 """Tiny RWKV models for the tests of everything above the network."""
 
 import ast
+from dataclasses import replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -9,6 +11,7 @@ import numpy as np
 import runner
 from runner.backends import open_backend
 from runner.backends.cpu import Cpu
+from runner.engine.sampler import LogitProcessor
 from runner.models.rwkv.vocabulary import packaged_world
 from runner.text.model import RwkvModel
 from runner.weights import safetensors
@@ -34,8 +37,9 @@ def tiny_weights(version="7", **sizes):
     return random_rwkv(version, **{"width": 64} | sizes)
 
 
-def rwkv_of(weights, backend="auto", name="tiny"):
-    return runner.Rwkv(RwkvModel(Checkpoint(name, weights), backend_for(backend)))
+def rwkv_of(weights, backend="auto", name="tiny", **settings):
+    checkpoint = Checkpoint(name, weights, settings=settings)
+    return runner.Rwkv(RwkvModel(checkpoint, backend_for(backend)))
 
 
 def tiny_model(backend="auto", version="7", **sizes):
@@ -85,3 +89,38 @@ def watch_reads(model, monkeypatch):
 
     monkeypatch.setattr(model._model.network.backend, "embed", watching)
     return shapes
+
+
+def script(model, monkeypatch, text):
+    """Makes the model want to write `text`, and then its end, wherever that is allowed."""
+    loaded, sampling = model._model, model._model.sampling
+    wanted = [*model.encode(text), loaded.tokenizer.end_of_text or 0]
+    wish = _Wish(loaded.backend.xp, loaded.network.vocabulary, wanted)
+    monkeypatch.setattr(
+        loaded, "sampling", lambda *given: replace(sampling(*given), processors={wish: True})
+    )
+
+
+class _Step(NamedTuple):
+    count: object
+
+
+class _Wish(LogitProcessor):
+    def __init__(self, xp, vocabulary, wanted):
+        self.xp, self.tokens, self.wanted = xp, xp.arange(vocabulary), xp.array(wanted)
+
+    def start(self, settings):
+        return _Step(self.xp.array([[0]]))
+
+    def apply(self, logits, state):
+        return self.xp.where(self.tokens == self.wanted[state.count], logits + 1000, logits)
+
+    def advance(self, state, ids):
+        return _Step(self.xp.minimum(state.count + 1, len(self.wanted) - 1))
+
+
+def prompt_of(model, messages, **options):
+    """The text that a chat asks the model to continue, with <0> for token 0."""
+    reply = model.chat(messages, max_tokens=0, **options)
+    reply.read()
+    return "".join(model.decode([t]) if t else "<0>" for t in reply.state.tokens)

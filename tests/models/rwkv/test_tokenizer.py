@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import runner
+from runner import RunnerWarning
 from runner.models.rwkv import vocabulary
 from runner.models.rwkv.tokenizer import (
     ByteTokenizer,
@@ -13,8 +14,10 @@ from runner.models.rwkv.tokenizer import (
     WorldTokenizer,
     choose_tokenizer,
     read_tokenizer,
+    tokenizer_for,
 )
-from support.text import world_entries
+from runner.weights.rwkv import open_rwkv
+from support.text import tiny_weights, world_entries, write_model
 
 SPELLING = {byte: character for character, byte in vocabulary._SPELLINGS.items()}
 SCRIPTS = [(9, 13), (32, 126), (32, 126), (0xC0, 0x17F), (0x400, 0x6FF), (0x900, 0x97F)]
@@ -108,7 +111,7 @@ def test_world_equals_the_rwkv_package_on_every_entry_and_on_mixed_scripts(world
 
     theirs = TRIE_TOKENIZER(vocabulary.packaged_world())
     assert {i: world.piece(i) for i in range(1, world.size)} == theirs.idx2token
-    assert all(world._encode(token) == theirs.encodeBytes(token) for token in entries)
+    assert all([*world._encode(token)] == theirs.encodeBytes(token) for token in entries)
     draw = random.Random(0)
     for _ in range(500):
         words = [text_or(draw.choice(entries), " ")[: draw.randint(1, 40)] for _ in range(20)]
@@ -211,3 +214,37 @@ def test_a_damaged_vocabulary_is_refused_or_still_round_trips(form, entries, tmp
 def test_a_lone_surrogate_is_an_error_that_says_where(world):
     with pytest.raises(runner.InputError, match="character 2"):
         world.encode("ab\udcff")
+
+
+def found_in(folder, name="model.safetensors"):
+    write_model(folder / name, tiny_weights(layers=1))
+    return open_rwkv(folder / name)
+
+
+@pytest.mark.parametrize("weights", ["model.safetensors", "tuned.pth"])
+def test_a_vocabulary_under_another_name_is_used(weights, tmp_path):
+    (tmp_path / "rwkv_vocab_v20250609.txt").write_text(numbered([b"", b"a", b"b", b"ab"]))
+    assert tokenizer_for(found_in(tmp_path, weights), 4, None, True).encode("abb") == [3, 2]
+
+
+def test_a_vocabulary_that_may_be_another_models_is_warned_of(tmp_path, recwarn):
+    (tmp_path / "my_vocab.txt").write_text(numbered([b"", b"a"]))
+    checkpoint = found_in(tmp_path, "tuned.pth")
+    tokenizer_for(checkpoint, 256, "bytes", True)
+    assert not recwarn
+    with pytest.warns(RunnerWarning, match="my_vocab.txt"):
+        tokenizer_for(checkpoint, 256, None, True)
+
+
+def test_added_tokens_have_their_text_and_65530_is_a_blank_line(tmp_path):
+    (tmp_path / "added_tokens.json").write_text('{"<|end|>": 0, "<|image|>": 65532}')
+    tokenizer = tokenizer_for(found_in(tmp_path), 65536, None, True)
+    assert tokenizer.decode([65530, 65531, 65532, 0]) == "\n\n<|image|>"
+    assert tokenizer.encode("\n\n<|image|>") == [261, 65532]
+
+
+def test_neox_encodes_a_long_text_in_parts_with_the_same_ids(monkeypatch):
+    tokenizer, text = NeoxTokenizer(neox_document(300)), "hi hi   hi\n\nhié hi \n hi" * 3
+    whole = tokenizer.encode(text)
+    monkeypatch.setattr("runner.models.rwkv.tokenizer._PART_BYTES", 1)
+    assert tokenizer.encode(text) == whole

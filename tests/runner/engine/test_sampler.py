@@ -55,7 +55,7 @@ def plain(logits, options, written):
 
 def check(name, cases):
     tokenizer = SimpleNamespace(unpenalised=UNPENALISED)
-    with patch("runner.text.model.choose_tokenizer", return_value=tokenizer):
+    with patch("runner.text.model.tokenizer_for", return_value=tokenizer):
         model = rwkv_of(tiny_weights(layers=1, vocabulary=VOCABULARY), name)._model
     backend = model.backend
     random = np.random.default_rng(0)

@@ -145,10 +145,10 @@ def test_shutting_down_tells_the_clients(model):
 @pytest.mark.parametrize(
     "field",
     [
-        {"logprobs": 0},
+        {"logprobs": 21},
         {"best_of": 2},
         {"suffix": "end"},
-        {"logit_bias": {"1": 5}},
+        {"logit_bias": {"1": 500}},
         {"unheard_of": 1},
         {"temperature": -1},
         {"max_tokens": 40000},
@@ -156,8 +156,9 @@ def test_shutting_down_tells_the_clients(model):
         {"stream": "yes"},
         {"prompt": "a" * 501},
         {"prompt": 7},
-        {"messages": HI, "tools": [{"type": "function", "function": {"name": "f"}}]},
-        {"messages": HI, "response_format": {"type": "json_object"}},
+        {"messages": HI, "tools": [{"type": "web_search"}]},
+        {"messages": HI, "response_format": {"type": "json_schema"}},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}},
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
     ],
     ids=lambda field: list(field)[-1],
@@ -212,7 +213,9 @@ def test_no_mix_of_odd_values_is_a_server_error(server):
     odd = [None, True, -1, 0, 2, 2.0, 1e400, 10**40, "", "a", [], {}, [[]], [None], ["a", 1], HI]
     odd += [[{"role": []}], [{"role": "user"}], {"include_usage": 1}, [[-1]], float("nan")]
     names = ["prompt", "messages", "model", "n", "seed", "stop", "top_k", "temperature", "echo"]
-    names += ["think", "stream_options"]
+    names += ["think", "stream_options", "tools", "tool_choice", "response_format", "logprobs"]
+    names += ["logit_bias", "json_schema", "grammar", "chat_template_kwargs"]
+    odd += [[{"function": {"name": "f", "parameters": 1}}], {"function": {}}, {"type": "text"}]
     draw, statuses = random.Random(0), set()
     for _ in range(300):
         route, valid = draw.choice([("", {"prompt": "a"}), ("/chat", {"messages": HI})])

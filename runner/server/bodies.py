@@ -1,0 +1,142 @@
+"""What each text route takes. Null is the same as leaving a field out."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, create_model
+
+from runner.options import declared
+from runner.server.protocol import Body
+from runner.text.options import MAX_LOGPROBS, TextOptions
+
+Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+
+
+class _Loose(Body):
+    """A part that clients send back with whatever they were given, here or elsewhere."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class JsonSchema(Body):
+    name: str = ""
+    description: str = ""
+    strict: bool = True  # it is, either way
+    document: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+    document: dict[str, Any] | None = Field(None, alias="schema")  # llama.cpp's place for it
+
+
+class _OpenAiFields(Body):
+    model: str | None = None
+    n: int = 1
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_completion_tokens: int | None = None
+    response_format: ResponseFormat | None = None
+    repetition_penalty: float | None = None  # vLLM's name for `repeat_penalty`
+    cache_prompt: bool = True  # llama.cpp's
+    # These are no part of an answer.
+    user: Any = None
+    metadata: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
+    prompt_cache_retention: Any = None
+    store: bool = False
+    service_tier: str = "auto"
+    # These ask for nothing, at the only values that are taken.
+    best_of: Literal[1] = 1
+    suffix: Literal[""] = ""
+    modalities: list[Literal["text"]] = Field(default_factory=list)
+    parallel_tool_calls: bool = True
+
+
+# Every option of `runner rwkv` under its Python name. `TextOptions` checks them.
+OPTIONS = [each.name for each in declared(TextOptions) if each.name != "logprobs"]
+_option_fields: dict[str, Any] = dict.fromkeys(OPTIONS, (Any, None))
+TextBody: Any = create_model("TextBody", __base__=_OpenAiFields, **_option_fields)
+
+
+class CompletionBody(TextBody):  # type: ignore[misc]
+    """POST /v1/completions"""
+
+    prompt: str | list[int] | list[str | list[int]]
+    echo: bool = False
+    logprobs: Alternatives | Literal[False] = False
+    top_logprobs: Literal[0] = 0
+    reasoning_effort: Literal["none"] = "none"
+    tools: list[Any] = Field([], max_length=0)
+    tool_choice: Literal["none", "auto"] = "none"
+
+
+class TextPart(_Loose):
+    type: Literal["text", "input_text"] = "text"
+    text: str
+
+
+class Function(_Loose):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolCall(_Loose):
+    function: Function
+
+
+class Message(_Loose):
+    """`name`, `reasoning_content` and `tool_call_id` have no place in the models' format."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+    tool_calls: list[ToolCall] = Field(default_factory=list)
+    audio: None = None
+    function_call: None = None
+    images: list[Any] = Field([], max_length=0)
+
+
+class Tool(_Loose):
+    type: Literal["function"] = "function"
+    function: dict[str, Any]
+
+
+class TemplateArguments(Body):
+    enable_thinking: bool | None = None
+
+
+class ChatBody(TextBody):  # type: ignore[misc]
+    """POST /v1/chat/completions"""
+
+    messages: list[Message] = Field(min_length=1)
+    tools: list[Tool] = Field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    think: bool | None = None  # ours, which leaves the think block in `content` too
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] = "none"
+    chat_template_kwargs: TemplateArguments = TemplateArguments()
+    # vLLM's switches for a begun message. Here it is enough that the message is last.
+    continue_final_message: bool = True
+    add_generation_prompt: bool = True
+
+
+class TokenizeBody(Body):
+    """POST /tokenize"""
+
+    model: str | None = None
+    prompt: str
+    add_special_tokens: bool = False  # RWKV's tokenizers add none
+
+
+class DetokenizeBody(Body):
+    """POST /detokenize"""
+
+    model: str | None = None
+    tokens: list[int]
