@@ -21,6 +21,7 @@ COMMANDS = (
     "compare",
     "bench",
     "backends",
+    "models",
     "convert",
     "serve",
 )
