@@ -65,7 +65,7 @@ class RwkvModel:
         self._settings = checkpoint.settings
         self._signature = signature_of(checkpoint.tensors, len(self.network.blocks))
         self._repetition = RepetitionPenalty(backend.xp, rows)
-        self._bias = LogitBias(backend.xp, rows)
+        self._bias = LogitBias(rows)
         self._frequency: FrequencyPenalty | None = None  # made on first use: it needs an encoder
 
     @classmethod

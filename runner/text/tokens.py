@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.engine.arrays import log_softmax_at
+from runner.backends.sampling import log_softmax_at
 from runner.models.rwkv.tokenizer import Tokenizer
 
 
