@@ -6,13 +6,13 @@ from typing import Any
 import click
 
 from runner.cli import options
-from runner.cli.whisper import resume_option, transcribe
+from runner.cli.whisper import Sectioned, resume_option, transcribe
 from runner.cli.whisper_outputs import output_options, take_wanted
 from runner.errors import UsageError
 from runner.speech.options import SpeechOptions
 
 
-@click.command("align")
+@click.command("align", cls=Sectioned)
 @click.argument("recording", type=options.PATH)
 @click.argument("script_path", type=options.PATH, metavar="SCRIPT")
 @options.model("base")

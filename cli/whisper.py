@@ -24,6 +24,15 @@ input_options = options.combined(
 resume_option = click.option(
     "--resume", is_flag=True, help="Skip finished files; go on with a half-done one."
 )
+Sectioned = options.grouped(
+    ("model", "Model"),
+    ("raw_rate", "Input"),
+    ("language", "Decoding"),
+    ("diarize", "Speakers"),
+    ("formats", "Output"),
+    ("max_line_width", "Subtitles"),
+    ("resume", "Running"),
+)
 
 
 def take_inputs(values: dict[str, Any]) -> list[str]:
@@ -31,7 +40,7 @@ def take_inputs(values: dict[str, Any]) -> list[str]:
     return [*values.pop("inputs"), *values.pop("paths")]
 
 
-@click.command("whisper")
+@click.command("whisper", cls=Sectioned)
 @input_options
 @options.model("base")
 @options.of(SpeechOptions)

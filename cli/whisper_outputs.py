@@ -30,7 +30,7 @@ output_options = options.combined(
         "formats",
         type=_Formats(list(FORMATS)),
         multiple=True,
-        help="Or several, such as srt,json. Default: as --output ends, or text.",
+        help="Or several, such as srt,json. Default: as --output ends.",
     ),
     click.option(
         "-o",

@@ -135,15 +135,12 @@ def find_turns(
     if not any(window.pieces for window in windows):
         return []
     people = _people([piece for window in windows for piece in window.pieces], speakers)
-    spans: list[list[list[int]]] = [[] for _ in people]  # each person's, in frames
-    for first, talking in _votes(windows, people):
-        for own, talks in zip(spans, talking.T, strict=True):
-            edges = first + np.flatnonzero(np.diff(talks, prepend=False, append=False))
-            for start, stop in edges.reshape(-1, 2).tolist():
-                if own and (start - own[-1][1]) * FRAME_SECONDS <= LONGEST_PAUSE:
-                    own[-1][1] = stop
-                else:
-                    own.append([start, stop])
+    spans = _spans(windows, people)
+    # A cluster may lose most of its frames in the vote, and then it was no person either.
+    seconds = np.array([sum(b - a for a, b in own) for own in spans]) * FRAME_SECONDS
+    real = seconds >= _least_person(float(seconds.sum()))
+    if speakers[0] <= real.sum() < len(people):
+        spans = _spans(windows, people[real])
 
     def milliseconds(frame: int) -> int:
         sample = origin + frame * FRAME_HOP + FRAME_CENTRE - FRAME_HOP // 2
@@ -168,8 +165,25 @@ def _people(pieces: list[Piece], speakers: tuple[int, int]) -> Floats:
     chosen = np.linspace(0, len(pieces) - 1, min(len(pieces), MAX_CLUSTERED)).round().astype(int)
     vectors = np.array([pieces[at].embedding for at in chosen], np.float32)
     lengths = np.array([len(pieces[at].frames) for at in chosen], np.float32)
-    least = float(np.interp(total, (0, 3600), LEAST_PERSON))
-    return centroids(vectors, lengths * (total / lengths.sum()), least, speakers)
+    return centroids(vectors, lengths * (total / lengths.sum()), _least_person(total), speakers)
+
+
+def _least_person(speech_seconds: float) -> float:
+    return float(np.interp(speech_seconds, (0, 3600), LEAST_PERSON))
+
+
+def _spans(windows: Sequence[EmbeddedWindow], people: Floats) -> list[list[list[int]]]:
+    """For each person, from which frame to which they talk."""
+    spans: list[list[list[int]]] = [[] for _ in people]
+    for first, talking in _votes(windows, people):
+        for own, talks in zip(spans, talking.T, strict=True):
+            edges = first + np.flatnonzero(np.diff(talks, prepend=False, append=False))
+            for start, stop in edges.reshape(-1, 2).tolist():
+                if own and (start - own[-1][1]) * FRAME_SECONDS <= LONGEST_PAUSE:
+                    own[-1][1] = stop
+                else:
+                    own.append([start, stop])
+    return spans
 
 
 def _votes(
