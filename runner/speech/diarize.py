@@ -35,6 +35,7 @@ LONGEST_PAUSE = 0.1  # inside a turn
 SHORTEST_TURN = 0.1
 
 _TRUST = np.hamming(FRAMES).astype(np.float32)  # a window knows its middle best
+_STEADY = np.hanning(45)  # over 0.75 s, so that a close vote does not flicker
 _SILENT = np.zeros((FRAMES, 2), np.float16)
 
 
@@ -202,7 +203,8 @@ def _votes(
             sureness = min(max(piece.clean / PIECE, 0.1), 1)
             votes[piece.frames, person] += _TRUST[piece.frames] * sureness
         done = STEP if following and following.step == window.step + 1 else FRAMES
-        ranks = (-votes[:done]).argsort(axis=1, kind="stable").argsort(axis=1)
+        steady = np.apply_along_axis(np.convolve, 0, votes, _STEADY, "same") * (votes > 0)
+        ranks = (-steady[:done]).argsort(axis=1, kind="stable").argsort(axis=1)
         talkers = (voices[:done] > trust[:done] / 2).sum(axis=1)
         yield window.step * STEP, (ranks < talkers[:, None]) & (votes[:done] > 0)
         for sums in (votes, voices, trust):
