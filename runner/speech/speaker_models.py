@@ -130,7 +130,7 @@ def _onnxruntime() -> Any:
         import onnxruntime
     except ImportError as error:
         raise BackendError(
-            "telling speakers apart needs the optional onnxruntime package.\n"
+            "telling speakers apart needs the optional onnxruntime, on Python up to 3.14.\n"
             f"In your clone of runner, run: {sys.executable} -m pip install '.[speakers]'"
         ) from error
     return onnxruntime
