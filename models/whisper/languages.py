@@ -21,13 +21,21 @@ yue:cantonese zh:chinese
 LANGUAGES = dict(entry.replace("_", " ").split(":") for entry in _TABLE.split())
 UNSPACED = frozenset({"ja", "lo", "my", "th", "yue", "zh"})  # written with no space between words
 
-_CODES = {name: code for code, name in LANGUAGES.items()} | {"burmese": "my", "mandarin": "zh"}
+# Other names, and the codes that ISO 639 or a locale has in place of Whisper's.
+_ALIASES = """
+bokmal:no bokmål:no burmese:my castilian:es farsi:fa filipino:tl flemish:nl haitian:ht
+letzeburgesch:lb mandarin:zh moldavian:ro moldovan:ro panjabi:pa pushto:ps sinhalese:si
+valencian:ca cmn:zh fil:tl in:id iw:he ji:yi jv:jw mo:ro nb:no
+"""
+_CODES = {name: code for code, name in LANGUAGES.items()}
+_CODES |= dict(entry.split(":") for entry in _ALIASES.split())
 
 
 def language_code(language: str) -> str:
     """The code for a code, an English name, or a locale such as `pt-BR`."""
     name = language.strip().lower()
-    code = _CODES.get(name, name.replace("_", "-").partition("-")[0])
+    stem = name.replace("_", "-").partition("-")[0]
+    code = _CODES.get(name) or _CODES.get(stem, stem)
     if code not in LANGUAGES:
         raise UsageError(
             f"unknown language {language!r}; give a code such as de, or a name such as German"

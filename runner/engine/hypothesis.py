@@ -13,6 +13,7 @@ class Hypothesis:
     tokens: tuple[int, ...] = ()  # without eot
     text: tuple[int, ...] = ()  # those of them that are text
     logprob: float = 0.0  # the sum over every choice made
+    logprobs: tuple[float, ...] = ()  # each token's
     ended: bool = False  # by eot
     looped: int = 0  # if it was stopped in a loop: how many of the last text tokens are repeats
 
@@ -24,11 +25,12 @@ class Hypothesis:
         total = self.logprob + logprob
         if token == eot:
             return replace(self, logprob=total, ended=True)
-        tokens = (*self.tokens, token)
+        tokens, logprobs = (*self.tokens, token), (*self.logprobs, logprob)
         if token > eot:
-            return Hypothesis(tokens, self.text, total)
+            return Hypothesis(tokens, self.text, total, logprobs)
         text = (*self.text, token)
-        return Hypothesis(tokens, text, total, looped=looping_tokens(text) if cut_loops else 0)
+        looped = looping_tokens(text) if cut_loops else 0
+        return Hypothesis(tokens, text, total, logprobs, looped=looped)
 
 
 def looping_tokens(text: Sequence[int]) -> int:

@@ -43,7 +43,6 @@ class _OpenAiFields(Body):
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json", "diarized_json"] = "json"
     timestamp_granularities: list[Literal["word", "segment"]] = Field(default_factory=list)
     stream: bool = False
-    temperature: float = Field(0, ge=0, le=1)  # the fallback starts at 0 whatever this says
     chunking_strategy: Literal["auto"] = "auto"
 
     @model_validator(mode="after")
@@ -76,7 +75,7 @@ async def respond(service: Service, task: str, request: Request) -> Response:
         given["speaker_model"] = service.models["whisper"].speaker_model
     words = "word" in body.timestamp_granularities
     options = SpeechOptions(task=task, initial_prompt=body.prompt, word_timestamps=words, **given)
-    await run_in_threadpool(model.check, options)
+    await run_in_threadpool(model.resolved, options)
     await run_in_threadpool(_check_audio, upload.file, options, service.limits)
     if options.diarize:
         await run_in_threadpool(speaker_models, model, options)  # a download holds nobody up

@@ -1,8 +1,8 @@
 """What every stage needs in order to put a question to the model."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from runner.engine.whisper import EncodedWindow, WhisperEngine, WhisperRequest
@@ -10,6 +10,7 @@ from runner.speech.buffer import Floats
 from runner.speech.model import WhisperModel
 from runner.speech.options import SpeechOptions
 from runner.speech.tasks import until
+from runner.speech.windows import Window
 
 Spans = tuple[tuple[int, int], ...]  # from which sample to which, on the recording's clock
 
@@ -38,6 +39,12 @@ class Context:
             yield window
         finally:
             self.engine.release(window)
+
+    def encode(self, window: Window) -> AbstractContextManager[EncodedWindow]:
+        return self.encoded(window.mel(self.model.network.encoder.mel_bins), window.spans)
+
+    def without_prompt(self) -> "Context":
+        return replace(self, options=replace(self.options, initial_prompt=None))
 
     async def run(self, *requests: WhisperRequest) -> None:
         """Wait until the engine has answered them all."""

@@ -9,9 +9,10 @@ import numpy as np
 
 from runner.backends.sampling import log_softmax_at
 from runner.engine.base import require_finite
-from runner.engine.sampler import Sampling
+from runner.engine.sampler import LogitProcessor, Sampling
 from runner.engine.whisper import DecodingRequest, EncodedWindow
 from runner.speech.context import Context
+from runner.speech.options import SpeechOptions
 
 # OpenAI's thresholds.
 TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
@@ -31,6 +32,7 @@ class DecodingResult:
     avg_logprob: float
     compression_ratio: float
     no_speech_prob: float
+    logprobs: tuple[float, ...] = ()  # each token's
 
     @property
     def repetitive(self) -> bool:
@@ -45,19 +47,33 @@ class DecodingResult:
         return not self.silent and (self.repetitive or self.avg_logprob < MIN_AVG_LOGPROB)
 
 
+def temperatures(options: SpeechOptions) -> list[float]:
+    """Those to try in turn."""
+    higher = [each for each in TEMPERATURES if each > options.temperature]
+    return [options.temperature, *(higher if options.fallback else ())]
+
+
 async def decode_with_fallback(
-    context: Context, audio: EncodedWindow, prompt: Sequence[int], speech_until: float = 0
+    context: Context,
+    audio: EncodedWindow,
+    prompt: Sequence[int],
+    speech_until: float = 0,
+    first: DecodingResult | None = None,
 ) -> DecodingResult:
     """The first attempt that passes, or else the most probable of those that do not repeat.
 
-    `speech_until` is the second before which more speech is known to follow.
+    `speech_until` is the second before which more speech is known to follow. `first` is the
+    first attempt, if it has been made.
     """
-    attempts = []
-    for attempt in range(len(TEMPERATURES) if context.options.fallback else 1):
-        attempts.append(await decode(context, audio, prompt, speech_until, attempt))
+    attempts = [first or await decode(context, audio, prompt, speech_until)]
+    for attempt in range(1, len(temperatures(context.options))):
         if not attempts[-1].needs_fallback:
-            return attempts[-1]
-    return max(attempts, key=lambda result: (not result.repetitive, result.avg_logprob))
+            break
+        attempts.append(await decode(context, audio, prompt, speech_until, attempt))
+    # A draw can be improbable enough to pass as silence. That is no reason to drop the text.
+    if not attempts[-1].needs_fallback and not (attempts[-1].silent and len(attempts) > 1):
+        return attempts[-1]
+    return max(attempts, key=lambda one: (not one.silent, not one.repetitive, one.avg_logprob))
 
 
 async def decode(
@@ -69,12 +85,17 @@ async def decode(
 ) -> DecodingResult:
     """One attempt. Its draws depend on the seed and the window's place alone."""
     model, options = context.model, context.options
-    tokenizer, xp, temperature = model.tokenizer, model.backend.xp, TEMPERATURES[attempt]
+    tokenizer, temperature = model.tokenizer, temperatures(options)[attempt]
     start = audio.origin.spans[0][0]
+    rules: dict[LogitProcessor[Any, Any], Any] = (
+        {model.timestamp_rules: speech_until}
+        if options.timestamps
+        else {model.text_only_rules: True}
+    )
     sampling = Sampling(
         temperature,
         random=np.random.default_rng((options.seed, start, attempt)) if temperature else None,
-        processors={model.timestamp_rules: speech_until},
+        processors=rules,
         logprobs=True,
     )
     room = model.network.decoder.context
@@ -88,14 +109,12 @@ async def decode(
         cut_loops=options.vad or options.fallback,
     )
     sot = prompt.index(tokenizer.sot)
-    no_speech: list[Any] = []
-    request.report_logits(
-        range(sot, sot + 1),
-        lambda logits: no_speech.append(probability_of(xp, logits, tokenizer.no_speech)),
-    )
+    reported: list[Any] = []
+    request.report_logits(range(sot, sot + 1), reported.append)
     await context.run(request)
 
-    found, no_speech_prob = context.engine.snapshot(request), no_speech[0].item()
+    found = context.engine.snapshot(request)
+    no_speech_prob = probability_of(tokenizer.no_speech, reported[0])
     require_finite([no_speech_prob, found.logprob])
     text, tokens = tokenizer.decode(found.tokens).strip().encode(), found.tokens
     if found.looped:
@@ -109,9 +128,11 @@ async def decode(
         avg_logprob=found.logprob / (len(found.tokens) + 1),
         compression_ratio=len(text) / len(zlib.compress(text)),
         no_speech_prob=no_speech_prob,
+        logprobs=found.logprobs[: len(tokens)],
     )
 
 
-def probability_of(xp: Any, logits: Any, token: int) -> Any:
-    """Under (1, vocabulary) logits, as an `xp` array."""
-    return xp.exp(log_softmax_at(xp, logits, xp.array([[token]])))
+def probability_of(token: int, logits: Any) -> float:
+    """Under (1, vocabulary) logits. For one row, NumPy is quicker than launches on a GPU."""
+    with np.errstate(all="ignore"):
+        return float(np.exp(log_softmax_at(np, np.asarray(logits), np.array([[token]]))).item())

@@ -18,6 +18,8 @@ def with_gain(chunks: Sequence[Chunk]) -> Floats:
     samples = np.concatenate([chunk.samples for chunk in chunks])
     peaks = np.maximum.reduceat(np.abs(samples), range(0, len(samples), CHUNK))
     speech = np.flatnonzero([chunk.speech for chunk in chunks])
+    if not len(speech):
+        return samples
     phrases = np.split(speech, np.flatnonzero(np.diff(speech) > PHRASE_GAP) + 1)
     # Not the very highest peak, which may be a click.
     levels = np.array([np.sort(peaks[phrase])[len(phrase) * 9 // 10] for phrase in phrases])

@@ -2,19 +2,21 @@
 
 import os
 import time
+import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from itertools import product
 
 from runner.backends.base import Backend
-from runner.engine.timestamps import TimestampRules
-from runner.errors import UsageError
+from runner.engine.timestamps import TextOnlyRules, TimestampRules
+from runner.errors import RunnerWarning, UsageError
 from runner.loading import prepare
 from runner.models.builder import Builder
 from runner.models.whisper.languages import LANGUAGES
 from runner.models.whisper.network import AUDIO_POSITIONS, WhisperNetwork
 from runner.models.whisper.tokenizer import Tokenizer
-from runner.speech.options import SpeechOptions
+from runner.speech.options import SpeechOptions, Unstated
 from runner.weights.checkpoint import Checkpoint
 from runner.weights.whisper import HEAD_SIZE, open_whisper
 
@@ -28,6 +30,7 @@ class WhisperModel:
         self.network = WhisperNetwork(Builder(checkpoint.tensors, backend))
         self.tokenizer = Tokenizer(checkpoint.tokenizer, self.network.decoder.vocabulary)
         self.timestamp_rules = TimestampRules(backend.xp, self.tokenizer)
+        self.text_only_rules = TextOnlyRules(backend.xp, self.tokenizer)
         self.prompt_room = self.network.decoder.context // 2 - 1  # tokens
         self._settings = checkpoint.settings
         self._encode = lru_cache(16)(self.tokenizer.encode)
@@ -70,28 +73,37 @@ class WhisperModel:
         self, options: SpeechOptions, language: str, previous: Sequence[int] = ()
     ) -> list[int]:
         """The initial prompt, as many `previous` tokens as then fit, and the task."""
-        initial = self._initial_prompt(options)
+        initial = self._initial_prompt(options)[-self.prompt_room :]
         room = self.prompt_room - len(initial)
         before = [*initial, *(previous[-room:] if room else ())]
         task = self.tokenizer.sot_sequence(language, options.task)
+        task += [] if options.timestamps else [self.tokenizer.no_timestamps]
         return [self.tokenizer.sot_prev, *before, *task] if before else task
+
+    def resolved(self, options: SpeechOptions) -> SpeechOptions:
+        """With a fine-tune's own language and task where none was given, and checked."""
+        language, task = options.language, options.task
+        if language is None and isinstance(own := self._settings.get("language"), str):
+            language = own.strip("<|>")
+        if isinstance(task, Unstated) and isinstance(own := self._settings.get("task"), str):
+            task = own.strip("<|>")
+        options = replace(options, language=language, task=str(task))
+        self._check(options)
+        if (count := len(self._initial_prompt(options))) > self.prompt_room:
+            text = f"the initial prompt is {count} tokens long; keeping its last {self.prompt_room}"
+            warnings.warn(text, RunnerWarning, stacklevel=1)
+        return options if self.tokenizer.multilingual else replace(options, language="en")
 
     def _initial_prompt(self, options: SpeechOptions) -> list[int]:
         text = (options.initial_prompt or "").strip()
-        tokens = self._encode(" " + text) if text else []
-        if len(tokens) > self.prompt_room:
-            raise UsageError(
-                f"the initial prompt is {len(tokens)} tokens long, "
-                f"and Whisper has room for {self.prompt_room}; shorten it"
-            )
-        return tokens
+        return self._encode(" " + text) if text else []
 
-    def check(self, options: SpeechOptions) -> None:
-        language, tokenizer = options.language, self.tokenizer
-        if language and language not in ("en", *tokenizer.languages):
-            knows = "has no token for" if tokenizer.multilingual else "knows only English, not"
-            raise UsageError(f"this model {knows} {LANGUAGES[language]}; try the model turbo")
-        self._initial_prompt(options)
+    def _check(self, options: SpeechOptions) -> None:
+        tokenizer = self.tokenizer
+        for language in options.languages:
+            if language not in ("en", *tokenizer.languages):
+                knows = "has no token for" if tokenizer.multilingual else "knows only English, not"
+                raise UsageError(f"this model {knows} {LANGUAGES[language]}; try the model turbo")
         if options.task != "translate":
             return
         # The models with a shortened decoder were trained again, on transcripts alone.

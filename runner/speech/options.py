@@ -12,19 +12,31 @@ from runner.options import checked, declared, option
 MAX_SPEAKERS = 100
 MAX_BATCH_SIZE = 64
 MAX_BEAM_SIZE = 16
+DEFAULT_VAD_THRESHOLD = 0.5  # Silero's own
+
+
+class Unstated(str):
+    """A default that gives way to the checkpoint's setting, as an equal argument does not."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpeechOptions(AudioOptions):
-    language: str | None = option(None, "Such as en or German. Default: detected.", "-l")
+    language: str | None = option(
+        None, "Such as de or German; en,de to choose among; or auto. Default: detected.", "-l"
+    )
     task: str = option(
-        "transcribe", "Translation is into English.", choices=("transcribe", "translate")
+        Unstated("transcribe"), "Translation is into English.", choices=("transcribe", "translate")
     )
     initial_prompt: str | None = option(None, "Names and jargon, in force for the whole recording.")
     vad: bool = option(True, "Skip silence and decode in batches. Default: on.")
+    vad_threshold: float = option(
+        DEFAULT_VAD_THRESHOLD, "Lower takes more for speech. Default: 0.5.", span=(0, 1)
+    )
     batch_size: int | None = option(None, "Windows decoded together.", span=(1, MAX_BATCH_SIZE))
     beam_size: int | None = option(None, "Default: greedy.", span=(1, MAX_BEAM_SIZE))
+    temperature: float = option(0.0, "Of the first attempt. Default: 0.", span=(0, 1))
     fallback: bool = option(True, "Retry a bad window at higher temperatures. Default: on.")
+    timestamps: bool = option(True, "Have the model write times. Off for fine-tunes that cannot.")
     word_timestamps: bool = option(False, "Time each word.")
     live: bool = option(False, "Give each phrase of an endless stream as it ends.")
     seed: int = option(0, "For the fallback's draws. Default: 0.")
@@ -41,9 +53,13 @@ class SpeechOptions(AudioOptions):
             label = each.name.replace("_", " ")
             value = bool(value) if each.kind is bool else checked(each, value, label)
             object.__setattr__(self, each.name, value)
-        if self.language is not None:
-            code = None if self.language == "auto" else language_code(self.language)
-            object.__setattr__(self, "language", code)
+        if self.language not in (None, "auto"):
+            codes = dict.fromkeys(map(language_code, str(self.language).split(",")))
+            object.__setattr__(self, "language", ",".join(codes))
+        if self.vad_threshold != DEFAULT_VAD_THRESHOLD and not self.vad:
+            raise UsageError("a VAD threshold needs voice detection (VAD) on")
+        if self.temperature and (self.beam_size or 1) > 1:
+            raise UsageError("a beam search is at temperature 0; leave one of the two out")
         if self.live and not self.vad:
             raise UsageError("live input is cut at pauses, so it needs voice detection (VAD) on")
         if (self.batch_size or 1) > 1 and not self.vad:
@@ -54,6 +70,11 @@ class SpeechOptions(AudioOptions):
         if (self.batch_size or 1) > 1 and self.live:
             raise UsageError("live input is decoded a phrase at a time; leave the batch size out")
         self._settle_speakers()
+
+    @property
+    def languages(self) -> list[str]:
+        """The codes to choose among; none for any."""
+        return [] if self.language in (None, "auto") else str(self.language).split(",")
 
     @property
     def one_window_at_a_time(self) -> bool:

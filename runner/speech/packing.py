@@ -1,6 +1,6 @@
 """Packing speech into as few windows as can be, each of which costs a whole encoder pass.
 
-Lengths are in chunks of 32 ms.
+Lengths are in chunks of 32 ms. Other sound that is worth decoding is packed as speech is.
 """
 
 from collections.abc import Iterable, Iterator
@@ -43,7 +43,7 @@ def pack(chunks: Iterable[Chunk], packing: Packing) -> Iterator[Window | int]:
     pause: list[Chunk] = []  # what has come since, less the middle of a long silence
     quiet = 0
     for chunk in chunks:
-        if chunk.speech:
+        if chunk.wanted:
             kept += [*pause, chunk]
             pause, quiet = [], 0
             if len(kept) > packing.longest:
@@ -75,7 +75,7 @@ def _best_cut(chunks: list[Chunk], packing: Packing) -> int:
 
 def _trim(chunks: list[Chunk]) -> list[Chunk]:
     """Without the ends that are further than the margin from any speech among them."""
-    speech = [at for at, chunk in enumerate(chunks) if chunk.speech]
+    speech = [at for at, chunk in enumerate(chunks) if chunk.wanted]
     return chunks[max(speech[0] - MARGIN, 0) : speech[-1] + 1 + MARGIN] if speech else []
 
 

@@ -1,31 +1,45 @@
-"""The default mode: find the speech, pack it into windows, and transcribe each by itself.
+"""The default mode: find the speech, pack it into windows, and account for each window's audio.
 
 No window sees another's text, so none depends on its batch, and a loop cannot spread.
 """
 
-from collections.abc import Generator
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from runner.engine.whisper import WhisperRequest
-from runner.models.whisper.tokenizer import Tokenizer
+from runner.engine.whisper import EncodedWindow
+from runner.speech import coverage, thresholds
 from runner.speech.align import add_word_timestamps
 from runner.speech.buffer import SampleBuffer
 from runner.speech.context import Context
-from runner.speech.decoding import DecodingResult, decode_with_fallback
+from runner.speech.decoding import DecodingResult, decode, decode_with_fallback
 from runner.speech.drafts import Draft, split_at_timestamps
-from runner.speech.language import Language, detect_language
+from runner.speech.evidence import said_by_habit
+from runner.speech.language import (
+    Heard,
+    Language,
+    choose_for,
+    detect_language,
+    language_runs,
+    spans_to_detect,
+)
 from runner.speech.packing import LIVE, RECORDED, pack
-from runner.speech.progress import Decoded, Progress, WindowResult, to_segment
+from runner.speech.placing import place, shortened
+from runner.speech.progress import Progress, WindowResult, to_segment
+from runner.speech.skipped import find_skipped
 from runner.speech.tasks import Future, Task
 from runner.speech.vad import detect_speech
 from runner.speech.windows import Window
+from runner.transcripts.segments import Segment
 
-LANGUAGE_CONFIDENCE = 0.5  # a first window may be a cough
 
-# Whisper may stop early. The rest of the window is decoded again if it holds this many seconds of
-# speech: little if the model left a segment open, more if it claimed to have reached the end.
-LEAST_REST_IF_OPEN = 0.3
-LEAST_REST_IF_CLOSED = 1.5
-LEAST_ADVANCE = 5.0  # seconds passed over when it gives no timestamp to go on from
+class _Decoded(NamedTuple):
+    window: Window
+    language: Language
+    result: DecodingResult
+    drafts: list[Draft]
+    screened: bool  # if so, the drafts account for the window; if not, they have been aligned
 
 
 def transcribe_speech(
@@ -33,69 +47,147 @@ def transcribe_speech(
 ) -> Generator[Future[WindowResult], None, None]:
     """A task for each window; and now and then in a long silence, how far it has got.
 
-    Resuming packs the same windows again, and passes over those that are done.
+    Resuming packs the same windows again, and passes over what is done.
     """
     packing = LIVE if context.options.live else RECORDED
-    language = Future.of(Language(progress.language or "", progress.settled))
-    for item in pack(detect_speech(buffer, packing.stride), packing):
-        if isinstance(item, Window) and item.end > progress.position:
-            before, language = language, Future[Language]()
-            yield Task(_transcribe_window(context, item, before, language))
-        elif isinstance(item, int) and item > progress.position:
-            yield Future.of(WindowResult(item))
+    heard = Future.of(progress.heard)
+    for item in pack(detect_speech(buffer, packing.stride, context.options.vad_threshold), packing):
+        if isinstance(item, int):
+            if item > progress.position:
+                yield Future.of(WindowResult(item))
+        elif window := item.from_sample(progress.position):
+            before, heard = heard, Future[Heard]()
+            yield Task(_transcribe_window(context, window, before, heard))
 
 
 async def _transcribe_window(
-    context: Context, whole: Window, before: Future[Language], own: Future[Language]
+    context: Context, window: Window, before: Future[Heard], after: Future[Heard]
 ) -> WindowResult:
-    options, bins = context.options, context.model.network.encoder.mel_bins
-    decoded = []
-    window: Window | None = whole
-    while window:
-        with context.encoded(window.mel(bins), window.spans) as audio:
-            if not own.done:
-                if not before.done:
-                    await context.run(WhisperRequest(audio, []))
-                if not (language := await before.wait()).settled:
-                    language = await detect_language(context, audio, LANGUAGE_CONFIDENCE)
-                own.set(language)
-            until = window.speech_until(LEAST_REST_IF_OPEN)
-            prompt = context.model.prompt(options, language.code)
-            result = await decode_with_fallback(context, audio, prompt, until)
-            drafts, rest = _sort_out(window, result, context.model.tokenizer)
-            # A loop or the token limit came before any closing timestamp.
-            adrift = not (result.ended or result.silent or rest or any(d.closed for d in drafts))
-            adrift = adrift and until > LEAST_ADVANCE
-            if adrift or options.word_timestamps or any(map(window.straddles, drafts)):
-                drafts = await add_word_timestamps(
-                    context, audio, drafts, language.code, window.duration
-                )
-        if adrift:  # the words tell how far it got
-            reached = max([LEAST_ADVANCE, *(draft.end for draft in drafts)])
-            rest = window.after(reached, LEAST_REST_IF_OPEN)
-        segments = [
-            to_segment(part, result, window.start, stretch.on_recording, options.word_timestamps)
-            for draft in drafts
-            for part, stretch in window.place(draft)
-        ]
-        decoded.append(Decoded(segments, rest.start if rest else whole.end))
-        window = rest
-    return WindowResult(whole.end, decoded, language)
+    """`before` will hold the languages heard up to this window, which leaves its own in `after`."""
+    parts = await _decode_by_language(context, window, before, after)
+    segments: list[Segment] = []
+    spoken = []
+    for part in parts:
+        segments += (own := await _account_for(context, part))
+        spoken.append((part.language, sum(each.end - each.start for each in own)))
+    segments.sort(key=lambda segment: segment.start)
+    skipped = find_skipped(window, segments)
+    return WindowResult(window.end, segments, spoken, after.result(), skipped, window.sound_in())
 
 
-def _sort_out(
-    window: Window, result: DecodingResult, tokenizer: Tokenizer
-) -> tuple[list[Draft], Window | None]:
-    """The drafts to keep, and the part of the window that they leave unaccounted for."""
+async def _decode_by_language(
+    context: Context, window: Window, before: Future[Heard], after: Future[Heard]
+) -> list[_Decoded]:
+    """The window whole if it has one language, as most do; or else each run of one by itself."""
+    with context.encode(window) as audio:
+        if len(codes := context.options.languages) == 1:
+            after.set(())
+            return [await _decode(context, window, audio, Language(codes[0]))]
+        spans = spans_to_detect(window)
+        whole, *detections = await detect_language(context, audio, spans)
+        heard = await before.wait()
+        language, now_heard = choose_for(window, whole, heard)
+        expected = () if heard else whole.candidates
+        runs = language_runs(spans, detections, (*expected, *heard), language.code)
+        if not runs:
+            after.set(now_heard)
+            return [await _decode(context, window, audio, language)]
+    parts = []
+    for part in window.split(runs):
+        with context.encode(part) as audio:  # alone, it is named more surely
+            [detection] = await detect_language(context, audio)
+            own, heard = choose_for(part, detection, heard, expected)
+            parts.append(await _decode(context, part, audio, own))
+    after.set(heard)
+    return parts
+
+
+async def _decode(
+    context: Context, window: Window, audio: EncodedWindow, language: Language
+) -> _Decoded:
+    """Decode a window, screen its text, and align it if there is a reason to."""
+    options, until = context.options, window.speech_until(thresholds.LEAST_REST_S)
+    prompt = context.model.prompt(options, language.code)
+    result = await decode(context, audio, prompt, until)
+    if options.initial_prompt:
+        drafts = _drafts(context, window, result)
+        echo = coverage.echoes(options.initial_prompt, drafts)
+        if echo or not coverage.is_covered(window, drafts):
+            bare = context.model.prompt(context.without_prompt().options, language.code)
+            unprompted = await decode(context, audio, bare, until)
+            if coverage.prompt_misled(drafts, _drafts(context, window, unprompted), echo):
+                prompt, result = bare, unprompted
+    # Sampling would lose a true repeat, and would only invent text where nobody speaks.
+    if window.speech_in() and not (result.repetitive and coverage.is_splittable(window)):
+        result = await decode_with_fallback(context, audio, prompt, until, first=result)
+
+    drafts = _drafts(context, window, result)
+    screened = coverage.passes_screen(window, drafts, result)
+    overlong = any(each.end - each.start > _longest_segment(context) for each in drafts)
+    if options.word_timestamps or overlong or not screened:
+        drafts = await add_word_timestamps(context, audio, drafts, language.code, window.duration)
+    return _Decoded(window, language, result, drafts, screened)
+
+
+async def _account_for(
+    context: Context, decoded: _Decoded, depth: int = 0, in_hole: bool = False
+) -> list[Segment]:
+    """Its segments, with those from decoding again whatever speech they leave uncovered.
+
+    It is a retry `depth` deep, and `in_hole` if an earlier pass had no text at all for its audio.
+    """
+    drafts = await _believed(context, decoded, in_hole)
+    if decoded.screened:
+        return _segments(context, decoded, drafts)
+    kept, retries = coverage.review(decoded.window, decoded.drafts, drafts, decoded.result, in_hole)
+    segments = _segments(context, decoded, kept)
+    for retry in retries:
+        # The prompt may be what hid the speech.
+        again = context if retry.continues else context.without_prompt()
+        deeper, found = depth + (not retry.continues), []
+        for part in retry.parts if deeper <= thresholds.MOST_RETRIES else ():
+            with again.encode(part) as audio:
+                redone = await _decode(again, part, audio, decoded.language)
+            found += await _account_for(again, redone, deeper, in_hole=not retry.drafts)
+        old = _segments(context, decoded, retry.drafts)
+        segments += found if retry.is_better(found, old) else old
+    return segments
+
+
+async def _believed(context: Context, decoded: _Decoded, in_hole: bool) -> list[Draft]:
+    """The drafts that were not invented."""
+    window, drafts = decoded.window, decoded.drafts
+    unproven = drafts if in_hole and window.speech_in() < thresholds.BRIEF_RETRY_S else []
+    if not decoded.screened:
+        drafts = coverage.without_invented(window, drafts)
+        unproven = [each for each in drafts if unproven or coverage.lacks_speech(window, each)]
+    habits = await said_by_habit(context, unproven, decoded.language.code) if unproven else []
+    return [draft for draft in drafts if draft not in habits]
+
+
+def _drafts(context: Context, window: Window, result: DecodingResult) -> list[Draft]:
     if result.silent:
-        return [], None
-    drafts = split_at_timestamps(result.tokens, tokenizer, window.duration)
-    complete = result.ended and drafts[-1].closed
-    rest = None
-    if closed := [draft for draft in drafts if draft.closed]:
-        least = LEAST_REST_IF_CLOSED if complete else LEAST_REST_IF_OPEN
-        rest = window.after(closed[-1].end, least)
-        if rest or result.looped:
-            drafts = closed
+        return []
+    tokenizer = context.model.tokenizer
+    drafts = split_at_timestamps(result.tokens, tokenizer, window.duration, result.logprobs)
     # What starts after the window's end was found in the padding.
-    return [each for each in drafts if each.text.strip() and each.start < window.duration], rest
+    inside = (each for each in drafts if each.text.strip() and each.start < window.duration)
+    return [replace(each, end=min(each.end, window.duration)) for each in inside]
+
+
+def _longest_segment(context: Context) -> float:
+    """After a prompt the model writes fewer timestamps, so its segments are split for it."""
+    natural = context.options.timestamps and not context.options.initial_prompt
+    return math.inf if natural else thresholds.LONGEST_PROMPTED_S
+
+
+def _segments(context: Context, decoded: _Decoded, drafts: Sequence[Draft]) -> list[Segment]:
+    window, words = decoded.window, context.options.word_timestamps
+    return [
+        to_segment(
+            part, decoded.result, decoded.language.code, window.start, home.on_recording, words
+        )
+        for draft in drafts
+        for short in shortened(window, draft, _longest_segment(context))
+        for part, home in place(window, short)
+    ]

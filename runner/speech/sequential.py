@@ -14,10 +14,13 @@ from runner.speech.language import Language, detect_language
 from runner.speech.mel import HOP, encoder_input, past_gap, read_frames
 from runner.speech.model import WhisperModel
 from runner.speech.options import SpeechOptions
-from runner.speech.progress import Decoded, Progress, WindowResult, to_segment
+from runner.speech.progress import Progress, WindowResult, to_segment
+from runner.speech.skipped import NO_SPEECH
 from runner.speech.tasks import Future, Task
+from runner.transcripts.segments import Skipped
 
 MAX_CONTEXT_TEMPERATURE = 0.5  # text sampled above this is not shown to the next window
+_FAINTEST = -4.0  # the spectrogram's loudest value in a quiet room; under it, nothing was skipped
 
 
 def transcribe_in_order(
@@ -36,18 +39,25 @@ def transcribe_in_order(
             return
         progress = replace(progress, position=first * HOP, loudest=max(progress.loudest, loudest))
         mel = encoder_input(levels, progress.loudest)
-        yield (task := Task(_transcribe_window(context, mel, len(levels) * HOP, progress)))
+        samples, audible = len(levels) * HOP, loudest > _FAINTEST
+        yield (task := Task(_transcribe_window(context, mel, samples, audible, progress)))
         progress, _ = progress.after(task.result())
 
 
 async def _transcribe_window(
-    context: Context, mel: Floats, samples: int, progress: Progress
+    context: Context, mel: Floats, samples: int, audible: bool, progress: Progress
 ) -> WindowResult:
     options, start = context.options, progress.position
     with context.encoded(mel, ((start, start + samples),)) as audio:
-        language = Language(progress.language or "", progress.settled)
-        if not language.settled:
-            language = await detect_language(context, audio, confidence=0)
+        heard = progress.heard
+        if len(options.languages) == 1:
+            language = Language(options.languages[0])
+        elif heard:
+            language = progress.language or Language(heard[0])
+        else:  # the first window with speech settles it
+            [detection] = await detect_language(context, audio)
+            language = detection.choose()
+            heard = (language.code,) if detection.spoken else ()
         prompt = context.model.prompt(options, language.code, progress.context)
         result = await decode_with_fallback(context, audio, prompt)
         drafts, advance = finished_drafts(result, context.model.tokenizer, samples)
@@ -60,11 +70,27 @@ async def _transcribe_window(
         return max(seconds, 0) + start / SAMPLE_RATE
 
     segments = [
-        to_segment(draft, result, start, on_recording, options.word_timestamps) for draft in drafts
+        to_segment(draft, result, language.code, start, on_recording, options.word_timestamps)
+        for draft in drafts
     ]
-    decoded = [Decoded(segments, start + advance)]
-    heard = None if result.silent else language
-    return WindowResult(start + advance, decoded, heard, previous, progress.loudest)
+    seconds = advance / SAMPLE_RATE
+    # Text over silence names the recording's language only until some speech does.
+    spoken_s = seconds if heard else HOP / SAMPLE_RATE
+    skipped = (
+        [Skipped(on_recording(0), on_recording(seconds), NO_SPEECH)]
+        if audible and not segments
+        else []
+    )
+    return WindowResult(
+        start + advance,
+        segments,
+        [(language, spoken_s)] if segments else [],
+        None if result.silent else heard,
+        skipped,
+        seconds * audible,
+        previous,
+        progress.loudest,
+    )
 
 
 def finished_drafts(
@@ -74,8 +100,8 @@ def finished_drafts(
     if result.silent:
         return [], samples
     drafts = split_at_timestamps(result.tokens, tokenizer, samples / SAMPLE_RATE)
-    if len(drafts) == 1:
-        drafts = [replace(drafts[0], start=0)]
+    if len(drafts) <= 1:
+        drafts = [replace(each, start=0) for each in drafts]
     elif not drafts[-1].closed:  # the next window has that one whole
         drafts = drafts[:-1]
         samples = min(round(drafts[-1].end * SAMPLE_RATE), samples)

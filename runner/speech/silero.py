@@ -12,12 +12,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from runner.audio import SAMPLE_RATE
 from runner.backends.host import blas_threads
 from runner.backends.lstm import lstm
 from runner.speech.buffer import Floats
 from runner.weights.packaged import SILERO_WEIGHTS
 
 CHUNK = 512  # samples that get one probability
+CHUNK_SECONDS = CHUNK / SAMPLE_RATE
 
 _HEADER_BYTES = 106
 _PADDING = 64  # samples on each side of a chunk

@@ -13,15 +13,17 @@ from runner.engine.whisper import WhisperEngine
 from runner.speech.buffer import SampleBuffer
 from runner.speech.channels import ChannelMerge
 from runner.speech.context import Context
+from runner.speech.language import Language
 from runner.speech.mel import WINDOW_SAMPLES, loudest_values
 from runner.speech.model import WhisperModel
 from runner.speech.options import SpeechOptions
 from runner.speech.pipeline import transcribe_speech
 from runner.speech.progress import Progress, WindowResult
 from runner.speech.sequential import transcribe_in_order
+from runner.speech.skipped import warn_of_skipped
 from runner.speech.speakers import Speakers
 from runner.speech.tasks import Future
-from runner.transcripts.segments import Segment, Summary, Update
+from runner.transcripts.segments import Segment, Skipped, Summary, Update
 
 if TYPE_CHECKING:
     from runner.audio import Source
@@ -53,7 +55,7 @@ class Transcriber:
         resume: dict[str, Any] | None = None,
         max_seconds: float | None = None,
     ) -> None:
-        model.check(options)
+        options = model.resolved(options)
         self.updates: deque[Update] = deque()
         self.done = False
         self.error: Exception | None = None
@@ -67,12 +69,10 @@ class Transcriber:
         self._model, self._engine, self._options = model, engine, options
         self._source, self._resume, self._max_seconds = source, resume, max_seconds
         origin = round(float(options.start or 0) * SAMPLE_RATE)
-        language = options.language if model.tokenizer.multilingual else "en"
-        self._start = Progress(origin, 0, origin * 1000 // SAMPLE_RATE, language, bool(language))
+        self._start = Progress(origin, written_ms=origin * 1000 // SAMPLE_RATE)
         self._channels: list[_Channel] = []
         self._merge: ChannelMerge | None = None
-        self._from_pipe = False
-        self._name = ""
+        self._name, self._from_pipe = "", False
         self._files = ExitStack()
         self._speakers = Speakers(model, options, resume) if options.diarize else None
         self._opening = self._open()
@@ -86,8 +86,7 @@ class Transcriber:
 
     @property
     def language(self) -> str | None:
-        found = (each.progress.language for each in self._channels)
-        return next(filter(None, found), self._start.language)
+        return language.code if (language := self._language()) else None
 
     @property
     def running(self) -> int:
@@ -105,8 +104,11 @@ class Transcriber:
         return self._options.batch_size or self._engine.windows
 
     def summary(self) -> Summary:
+        language = self._language()
         return {
-            "language": self.language,
+            "language": language and language.code,
+            "language_probability": language and language.probability,
+            "skipped": [asdict(each) for each in self._skipped()],
             "duration": self.duration,
             "model": self._model.name,
             "backend": self._model.backend.name,
@@ -167,6 +169,16 @@ class Transcriber:
             channel.tasks.close()
         self._opening.close()
         self._files.close()
+
+    def _language(self) -> Language | None:
+        if len(forced := self._options.languages) == 1:
+            return Language(forced[0])
+        channels = (channel.progress for channel in self._channels)
+        return max(channels, key=lambda each: each.sound_s, default=self._start).language
+
+    def _skipped(self) -> list[Skipped]:
+        found = (each for channel in self._channels for each in channel.progress.skipped)
+        return sorted(found, key=lambda each: each.start)
 
     def _speaker_summary(self) -> Summary:
         named: Summary = {"recording": Path(self._name).stem}
@@ -250,6 +262,9 @@ class Transcriber:
         for channel in self._channels:
             channel.progress = replace(channel.progress, position=end)
         self.close()
+        done = [channel.progress for channel in self._channels]
+        sound_s, count = sum(p.sound_s for p in done), sum(p.segments for p in done)
+        warn_of_skipped(self._name, self._skipped(), sound_s, count)
 
     def _fail(self, error: Exception) -> None:
         self.error = error

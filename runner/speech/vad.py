@@ -9,10 +9,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from runner.audio import SAMPLE_RATE
 from runner.speech.buffer import Floats, SampleBuffer
+from runner.speech.options import DEFAULT_VAD_THRESHOLD
 from runner.speech.silero import CHUNK, Silero
-
-SPEECH_STARTS = 0.5  # at this probability
-SPEECH_ENDS = 0.25  # below this one
+from runner.speech.sound import SoundDetector
 
 # Silero misses speech 40 dB down, so it is given the recording through an automatic gain.
 _TARGET_PEAK = 0.25
@@ -26,11 +25,21 @@ class Chunk(NamedTuple):
     samples: Floats  # CHUNK of them, or fewer at the end
     probability: float
     speech: bool
+    sound: bool = False  # no speech to the detector, but it might be to Whisper
+
+    @property
+    def wanted(self) -> bool:
+        return self.speech or self.sound
 
 
-def detect_speech(buffer: SampleBuffer, stride: int) -> Iterator[Chunk]:
-    """The chunks in order, but for the middle of a gap. `stride` of them are judged at a time."""
-    detector, speech = Silero(), False
+def detect_speech(
+    buffer: SampleBuffer, stride: int, threshold: float = DEFAULT_VAD_THRESHOLD
+) -> Iterator[Chunk]:
+    """The chunks in order, but for the middle of a gap. `stride` of them are judged at a time.
+
+    Speech starts at a probability of `threshold`, and ends below half of that.
+    """
+    detector, sounds, speech = Silero(), SoundDetector(), False
     peaks = np.zeros(_GAIN_MEMORY, np.float32)
     first = buffer.origin
     while True:
@@ -43,7 +52,10 @@ def detect_speech(buffer: SampleBuffer, stride: int) -> Iterator[Chunk]:
         peaks = np.concatenate([peaks[-_GAIN_MEMORY:], np.abs(chunks).max(axis=1)])
         held = sliding_window_view(peaks, _GAIN_MEMORY + 1).max(axis=1, keepdims=True)
         gains = _TARGET_PEAK / np.maximum(held, _TARGET_PEAK / MAX_GAIN)
-        for at, probability in zip(count(0, CHUNK), detector(chunks * gains).tolist()):
-            speech = probability >= (SPEECH_ENDS if speech else SPEECH_STARTS)
-            yield Chunk(first + at, samples[at : at + CHUNK], probability, speech)
+        probabilities, flags = detector(chunks * gains).tolist(), []
+        for probability in probabilities:
+            speech = probability >= (threshold / 2 if speech else threshold)
+            flags.append(speech)
+        for at, *judged in zip(count(0, CHUNK), probabilities, flags, sounds(chunks, flags)):
+            yield Chunk(first + at, samples[at : at + CHUNK], *judged)
         first += stride * CHUNK

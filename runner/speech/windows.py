@@ -1,86 +1,142 @@
 """A window of speech without its long silences, and the way back to the recording's clock."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from runner.audio import SAMPLE_RATE
+from runner.speech import thresholds
 from runner.speech.buffer import Floats
-from runner.speech.drafts import Draft, DraftWord
 from runner.speech.gain import with_gain
 from runner.speech.mel import log_mel
-from runner.speech.silero import CHUNK
+from runner.speech.silero import CHUNK, CHUNK_SECONDS
 from runner.speech.vad import Chunk
 
-CHUNK_SECONDS = CHUNK / SAMPLE_RATE
 SLACK = 0.4  # seconds by which a segment may start before, or end after, the speech detected
+PART_MARGIN = 0.5  # seconds of silence kept at each end of a part of a window
+
+
+class Span(NamedTuple):
+    """Seconds, on a window's clock."""
+
+    start: float
+    end: float
+
+    @property
+    def length(self) -> float:
+        return self.end - self.start
+
+    def overlap(self, start: float, end: float) -> float:
+        """Negative for something outside it: the nearer, the higher."""
+        return min(end, self.end) - max(start, self.start)
 
 
 class Stretch(NamedTuple):
-    """A part of a window with no long silence inside. Seconds, on the window's clock."""
+    """A part of a window with no long silence inside."""
 
-    start: float  # of its speech, with the slack
-    end: float
-    shift: float  # to the recording's clock
-
-    def overlap(self, timed: Draft | DraftWord) -> float:
-        """Negative for something outside it: the nearer, the higher."""
-        return min(timed.end, self.end) - max(timed.start, self.start)
+    span: Span  # of its speech, with the slack
+    shift: float  # seconds, to the recording's clock
 
     def on_recording(self, seconds: float) -> float:
         """A time on the window's clock, held inside this stretch, on the recording's."""
-        return min(max(seconds, self.start), self.end) + self.shift
+        return min(max(seconds, self.span.start), self.span.end) + self.shift
 
 
 class Window:
-    """Chunks in order, some of which are speech. It never changes."""
+    """Chunks in order, some of which are speech or other sound. It never changes."""
 
     def __init__(self, chunks: Sequence[Chunk]) -> None:
         self.chunks = chunks
         self.start = chunks[0].start  # samples, on the recording's clock
         self.end = chunks[-1].start + len(chunks[-1].samples)
         self.duration = (len(chunks) - 1) * CHUNK_SECONDS + len(chunks[-1].samples) / SAMPLE_RATE
-        self._speech = [at for at, chunk in enumerate(chunks) if chunk.speech]
-        self._stretches = []
+        self._speech = np.array([chunk.speech for chunk in chunks])
+        self._wanted = np.array([chunk.wanted for chunk in chunks])
+        self._probabilities = np.array([chunk.probability for chunk in chunks])
+        self.stretches: list[Stretch] = []
         spans = []
         for shift, run in groupby(range(len(chunks)), lambda at: chunks[at].start - at * CHUNK):
             members = list(run)
             spans.append((chunks[members[0]].start, chunks[members[-1]].start + CHUNK))
-            if speech := [at for at in members if chunks[at].speech]:
-                start = max(speech[0] * CHUNK_SECONDS - SLACK, members[0] * CHUNK_SECONDS)
-                end = min((speech[-1] + 1) * CHUNK_SECONDS + SLACK, self.duration)
-                self._stretches.append(Stretch(start, end, shift / SAMPLE_RATE))
+            if wanted := [at for at in members if chunks[at].wanted]:
+                lead = SLACK if chunks[wanted[0]].speech else thresholds.LEAST_SOUND_S
+                start = max(wanted[0] * CHUNK_SECONDS - lead, members[0] * CHUNK_SECONDS)
+                end = min((wanted[-1] + 1) * CHUNK_SECONDS + SLACK, self.duration)
+                self.stretches.append(Stretch(Span(start, end), shift / SAMPLE_RATE))
         self.spans = tuple(spans)  # its unbroken runs of samples
 
     def mel(self, bins: int) -> Floats:
         return log_mel(with_gain(self.chunks), bins)
 
+    def speech_in(self, start: float = 0, end: float = math.inf) -> float:
+        """Seconds that the detector takes for speech."""
+        return float(self._speech[self._indices(start, end)].sum()) * CHUNK_SECONDS
+
+    def sound_in(self, start: float = 0, end: float = math.inf) -> float:
+        """Seconds of speech or other sound."""
+        return float(self._wanted[self._indices(start, end)].sum()) * CHUNK_SECONDS
+
+    def likely_speech_in(self, start: float, end: float) -> float:
+        """Seconds of sound, each weighted by its probability of being speech."""
+        own = self._indices(start, end)
+        return float((self._probabilities[own] * self._wanted[own]).sum()) * CHUNK_SECONDS
+
     def speech_until(self, least: float) -> float:
         """The latest time that is followed by `least` seconds of speech, or else 0."""
-        count = math.ceil(least / CHUNK_SECONDS)
-        return self._speech[-count] * CHUNK_SECONDS if count <= len(self._speech) else 0
+        speech, count = np.flatnonzero(self._speech), math.ceil(least / CHUNK_SECONDS)
+        return int(speech[-count]) * CHUNK_SECONDS if count <= len(speech) else 0
 
-    def after(self, seconds: float, least: float) -> "Window | None":
-        """What follows the first `seconds`, if it holds `least` seconds of speech."""
-        if seconds >= self.speech_until(least):
+    @cached_property
+    def phrases(self) -> list[Span]:
+        """Its sound, split at pauses; and where there are none, at the detector's lowest points."""
+        wanted = np.flatnonzero(self._wanted)
+        pauses = np.diff(wanted) * CHUNK_SECONDS > thresholds.LEAST_PAUSE_S
+        runs = [run for run in np.split(wanted, np.flatnonzero(pauses) + 1) if len(run)]
+        edges = [self._edges(int(run[0]), int(run[-1]) + 1) for run in runs]
+        pairs = (pair for each in edges for pair in pairwise(each))
+        return [Span(a * CHUNK_SECONDS, min(b * CHUNK_SECONDS, self.duration)) for a, b in pairs]
+
+    def part(self, start: float, end: float) -> "Window | None":
+        """The sound between two times as a window of its own, if there is any."""
+        own, margin = self._indices(start, end), round(PART_MARGIN / CHUNK_SECONDS)
+        wanted = own.start + np.flatnonzero(self._wanted[own])
+        if not len(wanted):
             return None
-        first = max(int(seconds / CHUNK_SECONDS), 1)
-        speech = next(at for at in self._speech if at >= first)
-        return Window(self.chunks[max(first, speech - int(SLACK / CHUNK_SECONDS)) :])
+        # Other sound is flagged only once it has gone on for a while.
+        lead = (
+            margin if self._speech[wanted[0]] else round(thresholds.LEAST_SOUND_S / CHUNK_SECONDS)
+        )
+        first, stop = max(wanted[0] - lead, own.start), min(wanted[-1] + 1 + margin, own.stop)
+        return Window(self.chunks[first:stop])
 
-    def straddles(self, draft: Draft) -> bool:
-        """Whether it has speech on both sides of a long silence, and so needs words to `place`."""
-        return sum(stretch.overlap(draft) > 0 for stretch in self._stretches) > 1
+    def from_sample(self, position: int) -> "Window | None":
+        """What is left of it from there on. An earlier release may have cut it elsewhere."""
+        if position <= self.start:
+            return self
+        return self.part(
+            sum(chunk.start < position for chunk in self.chunks) * CHUNK_SECONDS, math.inf
+        )
 
-    def place(self, draft: Draft) -> Iterator[tuple[Draft, Stretch]]:
-        """The draft, split where it would span a long silence, and the stretch of each part."""
-        homes = [self._home(word) for word in draft.words] or [self._home(draft)]
-        edges = [at for at in range(1, len(homes)) if homes[at] != homes[at - 1]]
-        for first, stop in pairwise([0, *edges]):
-            part, draft = draft.split(stop - first)
-            yield part, homes[first]
-        yield draft, homes[-1]
+    def split(self, groups: Sequence[Span]) -> list["Window"]:
+        """A window for each of these spans of its phrases, parted in the middle of the pauses."""
+        cuts = [(before.end + after.start) / 2 for before, after in pairwise(groups)]
+        parts = (self.part(*edges) for edges in pairwise([0, *cuts, math.inf]))
+        return [part for part in parts if part]
 
-    def _home(self, timed: Draft | DraftWord) -> Stretch:
-        return max(self._stretches, key=lambda stretch: stretch.overlap(timed))
+    def _indices(self, start: float, end: float) -> slice:
+        first, stop = (
+            round(min(max(t / CHUNK_SECONDS, 0), len(self.chunks))) for t in (start, end)
+        )
+        return slice(first, stop)
+
+    def _edges(self, first: int, stop: int) -> list[int]:
+        if (stop - first) * CHUNK_SECONDS <= thresholds.LONGEST_PHRASE_S:
+            return [first, stop]
+        third = (stop - first) // 3
+        smooth = np.convolve(self._probabilities[first:stop], np.ones(5), "same")
+        cut = first + third + int(smooth[third:-third].argmin())
+        return [*self._edges(first, cut)[:-1], *self._edges(cut, stop)]

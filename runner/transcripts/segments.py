@@ -36,6 +36,16 @@ class Segment:
     no_speech_prob: float
     words: tuple[Word, ...] | None = None  # if word timestamps were asked for
     speaker: str | None = None  # SPEAKER_00 and so on, if speakers were asked for
+    language: str | None = None  # the code that it was decoded in
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A stretch of sound that gave no text."""
+
+    start: float
+    end: float
+    reason: str  # "unclear speech", or "no speech" for music and noise
 
 
 def speaker_name(number: int) -> str:

@@ -48,7 +48,8 @@ def test_silence_and_scraps_of_audio_give_valid_empty_transcripts(whisper):
     for number, clip in enumerate(clips):
         Path(f"in/{number}.wav").write_bytes(wav(clip))
     for name in ("srt", "json"):
-        assert whisper("in", "--output-dir", "out", "--format", name) == (0, "", "")
+        code, out, err = whisper("in", "--output-dir", "out", "--format", name)
+        assert (code, out, err.count("gave no text"), err.count("\n")) == (0, "", 6, 6)
     for number, clip in enumerate(clips):
         whole = json.loads(Path(f"out/{number}.json").read_text())
         assert (whole["text"], whole["segments"], whole["duration"]) == ("", [], len(clip) / 16000)

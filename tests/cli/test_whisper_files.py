@@ -42,6 +42,7 @@ def test_json_describes_the_run(cli):
     whole = json.loads(cli("whisper", record("a.wav", 1, 2), "--format", "json").out)
     assert set(whole) == {
         *("text", "language", "segments", "duration", "model", "backend", "precision", "timings"),
+        *("language_probability", "skipped"),
         "version",
     }
     assert (whole["text"], whole["duration"]) == (" Level 1. Level 2.", 2)

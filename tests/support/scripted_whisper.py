@@ -19,7 +19,7 @@ from runner.engine import whisper
 from runner.speech import scheduler, transcriber
 from runner.speech.language import Language
 from runner.speech.model import WhisperModel
-from runner.speech.progress import Decoded, WindowResult
+from runner.speech.progress import WindowResult
 from runner.speech.tasks import Future
 from runner.transcripts.segments import Segment, Word
 from support import ROOT, python_path
@@ -77,7 +77,9 @@ class ScriptedWhisper:
         self.loads += 1
         backend = type("Scripted", (Cpu,), {"name": "none"})()
         network = SimpleNamespace(
-            backend=backend, encoder=SimpleNamespace(mel_bins=80), decoder=None
+            backend=backend,
+            encoder=SimpleNamespace(mel_bins=80),
+            decoder=SimpleNamespace(step=print),
         )
         return SimpleNamespace(
             name="scripted",
@@ -85,7 +87,7 @@ class ScriptedWhisper:
             backend=backend,
             network=network,
             tokenizer=SimpleNamespace(multilingual=True, pieces=lambda tokens: ["?"] * len(tokens)),
-            check=lambda options: None,
+            resolved=lambda options: options,
             default_batch_size=8,
             load_s=0.0,
         )
@@ -94,8 +96,8 @@ class ScriptedWhisper:
         self.options, start = context.options, progress.position
         while len(samples := buffer.read(start, start + 16000)):
             end = start + len(samples)
-            decoded = Decoded(self._decode(start / 16000, end / 16000, samples), end)
-            yield Future.of(WindowResult(end, [decoded], Language("en", True)))
+            segments = self._decode(start / 16000, end / 16000, samples)
+            yield Future.of(WindowResult(end, segments, [(Language("en"), len(segments))]))
             start = end
 
     def _decode(self, second, end, samples):

@@ -1,5 +1,6 @@
 """Recordings to transcribe, and a Whisper whose network is a script."""
 
+import math
 import re
 from itertools import pairwise
 from types import SimpleNamespace
@@ -10,9 +11,11 @@ import soundfile
 
 import runner
 from runner.backends.cpu import Cpu
+from runner.models.whisper.network import Decoder
 from runner.speech.model import WhisperModel
 from runner.speech.options import SpeechOptions
 from runner.speech.scheduler import Scheduler
+from runner.speech.words import Alignment, with_words
 from runner.weights.whisper import open_whisper
 from support import ROOT
 
@@ -37,6 +40,15 @@ def tone(seconds):
     return 0.3 * np.sin(2 * np.pi * 440 * np.arange(seconds * RATE) / RATE).astype(np.float32)
 
 
+def melody(seconds):
+    """Plucked chords, three a second."""
+    time = np.arange(round(seconds * RATE)) / RATE
+    pitches = 220 * 2 ** (np.random.default_rng(0).integers(24, size=int(3 * seconds) + 1) / 12)
+    phase = 2 * np.pi * pitches[(3 * time).astype(int)] * time
+    notes = sum(np.sin(overtone * phase) / overtone for overtone in (1, 1.5, 2, 3, 4))
+    return (0.1 * notes * np.exp(-3 * (3 * time % 1))).astype(np.float32)
+
+
 def spoken(segments):
     """The words alone, in lower case."""
     return " ".join(re.findall(r"\w+", "".join(segment.text for segment in segments).lower()))
@@ -53,6 +65,7 @@ def assert_well_formed(segments, duration):
             edges = [time for word in segment.words for time in (word.start, word.end)]
             times = [segment.start, *edges, segment.end]
             assert times == sorted(times)
+            assert all(word.start < word.end for word in segment.words)
             assert all(0 <= word.probability <= 1 for word in segment.words)
 
 
@@ -81,8 +94,8 @@ class RunsAhead(Cpu):
 class Scripted:
     """`script(call)` gives each next token: an id, or (vocabulary,) logits.
 
-    A call has the window's `mel`, the `prompt`, and the `tokens` chosen so far. `prompts` records
-    every decoding, and `windows` counts the encoder's passes.
+    A call has the window's `mel`, the `prompt`, the `tokens` so far, and any `span`. `prompts`
+    records every decoding, and `windows` counts the encoder's passes.
     """
 
     def __init__(self, folder, backend=None):
@@ -136,11 +149,21 @@ class Scripted:
         tokens = self.tokens(*parts)
         self.script = lambda call: self.follow(tokens, call)
 
-    def logits(self, mel, prompt, tokens):
-        chosen = self.script(SimpleNamespace(mel=mel, prompt=prompt, tokens=tokens))
+    def logits(self, mel, prompt, tokens, span=None):
+        chosen = self.script(SimpleNamespace(mel=mel, prompt=prompt, tokens=tokens, span=span))
         if isinstance(chosen, np.ndarray):
             return chosen.astype(np.float32)
         return np.float32(40) * (np.arange(self.tokenizer.size) == chosen)
+
+
+async def align_evenly(context, audio, drafts, language, duration):
+    """In the place of DTW, for a script: each draft's tokens share its time."""
+    eot, timed = context.model.tokenizer.eot, []
+    for draft in drafts:
+        count = sum(token < eot for token in draft.tokens)
+        own = np.linspace(draft.start, min(draft.end, duration), count + 1).tolist()
+        timed += with_words([draft], Alignment(own, [math.exp(draft.logprob)] * count), eot, True)
+    return timed
 
 
 class _Decoder:
@@ -148,10 +171,11 @@ class _Decoder:
 
     def __init__(self, scripted, real):
         self.scripted, self.calls = scripted, []
+        self.backend = real.backend
         self.blocks, self.context, self.width = real.blocks, real.context, real.width
 
     def new_cache(self, rows):
-        return np.full(rows * self.context, -1)
+        return np.full(1 + rows * self.context, -1)
 
     def new_audio(self, windows):
         return [None] * windows
@@ -161,26 +185,31 @@ class _Decoder:
             audio[item] = mel
         return audio
 
-    def __call__(self, ids, start, placement, cache, audio, sampled):
+    def __call__(self, ids, start, placement, cache, audio, sampled=False):
         """A feature is the index of the call to the script that `logits` would make of it."""
         ids, self.calls = np.array(ids), []
         self.scripted.batches += [len(ids)] * sampled
         tables = np.array(placement.slots), placement.items.tolist(), start.tolist()
-        for row, slots, item, first in zip(ids, *tables, strict=True):
+        spans = [None] * len(ids) if placement.spans is None else placement.spans.tolist()
+        for row, span, slots, item, first in zip(ids, spans, *tables, strict=True):
             cache[slots[first : first + len(row)]] = row
             for end in range(first + 1, first + len(row) + 1):
-                self.calls.append((audio[item], cache[slots[:end]].tolist(), sampled, len(row)))
+                self.calls.append(
+                    (audio[item], cache[slots[:end]].tolist(), sampled, len(row), span)
+                )
         return mx.arange(ids.size).reshape(*ids.shape, 1), cache, []
+
+    step = Decoder.step
 
     def logits(self, features):
         found = [self._logits(*self.calls[at]) for at in np.array(features).ravel()]
         return mx.array(np.reshape(found, (*features.shape[:2], -1)))
 
-    def _logits(self, mel, sequence, decoding, fed):
+    def _logits(self, mel, sequence, decoding, fed, span):
         tokenizer = self.scripted.tokenizer
         if not decoding and fed > 1:  # at sot, where the probability of no speech is read
             return np.zeros(tokenizer.size, np.float32)
-        length = sequence.index(tokenizer.sot) + 3
+        length = sequence.index(tokenizer.sot) + 3 + (tokenizer.no_timestamps in sequence)
         if decoding and len(sequence) == length:
             self.scripted.prompts.append(sequence)
-        return self.scripted.logits(mel, sequence[:length], sequence[length:])
+        return self.scripted.logits(mel, sequence[:length], sequence[length:], span)

@@ -57,6 +57,8 @@ class Excerpts:
         if not options.vad:
             [self._loudest] = loudest_values([SampleBuffer(audio.streams()[0], origin)], self._bins)
         self._buffer = SampleBuffer(audio.streams()[0], origin)
-        self._chunks: Iterator[Chunk] = detect_speech(self._buffer, RECORDED.stride)
+        self._chunks: Iterator[Chunk] = detect_speech(
+            self._buffer, RECORDED.stride, options.vad_threshold
+        )
         self._channel = channel
         self._held.clear()

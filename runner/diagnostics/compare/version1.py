@@ -19,6 +19,7 @@ from runner.speech.model import DEFAULT_BATCH_SIZE, WhisperModel
 from runner.speech.options import SpeechOptions
 from runner.speech.packing import RECORDED, pack
 from runner.speech.sequential import finished_drafts, next_context
+from runner.speech.silero import CHUNK_SECONDS
 from runner.speech.vad import detect_speech
 from runner.speech.windows import Window
 
@@ -49,7 +50,8 @@ def placed(
 
 def _batches(buffer: SampleBuffer, size: int) -> Iterator[list[Window]]:
     batch: list[Window] = []
-    for item in pack(detect_speech(buffer, RECORDED.stride), RECORDED):
+    speech_alone = (each._replace(sound=False) for each in detect_speech(buffer, RECORDED.stride))
+    for item in pack(speech_alone, RECORDED):
         if isinstance(item, Window):
             batch.append(item)
         if len(batch) == size or isinstance(item, int):
@@ -69,7 +71,7 @@ class _Search:
         self.found: list[TokenSequence] = []
         self._left, self._recording = deque(sequences), recording
         self._model, self._options = model, options
-        self._languages = {options.language or "en"}
+        self._languages = set(options.languages or ["en"])
         self._numbers = count()
 
     def follow_batch(self, windows: list[Window]) -> None:
@@ -113,9 +115,10 @@ class _Search:
     def _take_rest(self, window: Window, decoded: TokenSequence, batch: int) -> Window | None:
         """What was left of a window lay after its last closed segment, and held speech."""
         drafts = split_at_timestamps(_result(decoded).tokens, self._model.tokenizer, 0)
-        left = window.after(max((each.end for each in drafts if each.closed), default=0), 0.3)
-        for at, chunk in enumerate(window.chunks):
-            if left and chunk.start >= left.start and self._matching_prompt(chunk.start, ()):
+        closed = max((each.end for each in drafts if each.closed), default=0)
+        first = max(int(closed / CHUNK_SECONDS), 1)
+        for at in range(first, len(window.chunks)) if closed < window.speech_until(0.3) else ():
+            if self._matching_prompt(window.chunks[at].start, ()):
                 rest = Window(window.chunks[at:])
                 self._take_text(rest.start, rest.spans, (), batch)
                 return rest
@@ -136,8 +139,9 @@ class _Search:
 def _result(sequence: TokenSequence) -> DecodingResult:
     if len(sequence.details) != 6:
         raise _unmatched()
-    ended, looped, *scores = sequence.details
+    ended, looped, temperature, logprob, ratio, no_speech = sequence.details
     tokens = sequence.tokens[:-1] if ended else sequence.tokens
+    scores = temperature, logprob, ratio, no_speech
     return DecodingResult(tuple(tokens), bool(ended), bool(looped), *scores)
 
 

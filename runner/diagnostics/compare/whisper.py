@@ -48,13 +48,14 @@ class WhisperWorkload:
     def identity(self) -> dict[str, Any]:
         """The files' bytes, since their samples vary a little with the machine's decoders."""
         usual, chosen = asdict(SpeechOptions()), asdict(SpeechOptions(**self.options))
+        usual["language"] = "auto" if chosen["language"] == "auto" else None
         changed = {name: value for name, value in chosen.items() if value != usual[name]}
         return {"audio": digest([file_digest(path) for path in self.recordings]), **changed}
 
     def run(self, checkpoint: Checkpoint, backend: Backend, recorder: Recorder) -> None:
         model = WhisperModel(checkpoint, backend)
         recorder.begin(model.tokenizer.size, model.tokenizer.decode)
-        run = _Run(model, SpeechOptions(**self.options), recorder)
+        run = _Run(model, model.resolved(SpeechOptions(**self.options)), recorder)
         for index, path in enumerate(self.recordings):
             run.compare(index, path)
         if run.audio_s and not recorder.record.failure:

@@ -12,7 +12,7 @@ import soundfile
 
 import runner
 from runner.speech import speaker_models, transcriber
-from runner.speech.progress import Decoded, WindowResult
+from runner.speech.progress import WindowResult
 from runner.speech.tasks import Future
 from support import ROOT
 from support.server import answer, send, serving, wait_for_requests
@@ -188,7 +188,7 @@ def test_an_endless_transcription_starves_nothing_and_ends_with_its_client(serve
             return
         try:
             segment = runner.Segment(0, 0, 0, 1, "a", (), 0, 0, 0, 0)
-            yield Future.of(WindowResult(16000, [Decoded([segment], 16000)]))
+            yield Future.of(WindowResult(16000, [segment]))
             while True:
                 yield Future.of(WindowResult(16000))
         finally:

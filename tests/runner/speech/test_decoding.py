@@ -9,12 +9,22 @@ import numpy as np
 import pytest
 
 import runner
+from runner.speech import coverage
 from runner.speech import vad as vad_module
 from runner.speech.options import SpeechOptions
 from runner.speech.scheduler import Scheduler
 from support.speech import RATE, RunsAhead, Scripted, assert_well_formed, read, silence
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*gave no text")
 BOTH_MODES = pytest.mark.parametrize("vad", [True, False])
+
+
+@pytest.fixture(autouse=True)
+def _terse_scripts_pass(model, monkeypatch):
+    """A script may give one letter for 30 s of speech. test_coverage.py tests the screen."""
+    monkeypatch.setattr(coverage, "passes_screen", lambda *_: True)
+    monkeypatch.setattr(coverage, "is_splittable", lambda _: False)
+    monkeypatch.setattr(coverage, "is_covered", lambda *_: True)
 
 
 def speech(seconds):
@@ -22,9 +32,10 @@ def speech(seconds):
 
 
 class Pipe(io.RawIOBase):
-    """Raw PCM that comes 20 ms at a time, and can be read only once."""
+    """Raw PCM that comes a little at a time, and can be read only once."""
 
-    def __init__(self, samples, times=1):
+    def __init__(self, samples, times=1, most=640):
+        self.most = most
         self.pcm, self.sent = (samples * 32767).astype("<i2").tobytes(), 0
         self.size = times * len(self.pcm)
 
@@ -34,7 +45,7 @@ class Pipe(io.RawIOBase):
 
     def read(self, count):
         at = self.sent % len(self.pcm)
-        data = self.pcm[at : at + min(count, 640, self.size - self.sent)]
+        data = self.pcm[at : at + min(count, self.most, self.size - self.sent)]
         self.sent += len(data)
         return data
 
@@ -135,14 +146,6 @@ def test_a_loop_is_cut_and_the_next_window_starts_clean(model, options):
     assert_well_formed(segments, len(audio) / RATE)
 
 
-def test_speech_that_the_model_left_out_is_heard_again(model):
-    early, late = model.tokens(0, " early", 10), model.tokens(0, " late", 10)
-    model.script = lambda call: model.follow(early if call.mel[1500].any() else late, call)
-    segments = list(model.transcribe(speech(20)))
-    assert texts(segments) == [" early", " late"]
-    assert segments[1].start == pytest.approx(10, abs=0.1)
-
-
 def test_text_heard_in_the_padding_is_dropped(model):
     model.say(0, " real", 4.4, 6, " invented", 9)
     assert texts(model.transcribe(read())) == [" real"]
@@ -228,28 +231,6 @@ def test_one_nan_among_the_logits_is_an_error(random_folder, backend, beam_size,
         list(model.transcribe(read(), beam_size=beam_size))
 
 
-@pytest.mark.parametrize("batch_size", [1, 8])
-def test_the_language_is_settled_by_the_first_window_that_is_sure_of_it(model, batch_size):
-    tokenizer, tokens = model.tokenizer, model.tokens(0, " a", 30)
-    guesses = iter([{"ja": 40.1, "en": 40, "de": 40}, {"de": 40}])
-
-    def script(call):
-        if call.prompt != [tokenizer.sot]:
-            return model.follow(tokens, call)
-        logits = np.zeros(tokenizer.size)
-        for code, logit in next(guesses).items():
-            logits[tokenizer.languages[code]] = logit
-        return logits
-
-    model.script = script
-    transcription = model.transcribe(speech(80), language=None, batch_size=batch_size)
-    assert transcription.language is None
-    list(transcription)
-    used = [prompt[1] for prompt in model.prompts if len(prompt) > 1]
-    assert used == [tokenizer.languages[code] for code in ("ja", "de", "de")]
-    assert (transcription.language, model.windows) == ("de", 3)
-
-
 @BOTH_MODES
 def test_resuming_after_any_window_gives_the_same_rest(model, vad):
     babble(model, spread=8)
@@ -263,7 +244,15 @@ def test_resuming_after_any_window_gives_the_same_rest(model, vad):
 
 @pytest.mark.parametrize(
     "change",
-    [{"position": -1}, {"position": 1.5}, {"language": []}, {"context": [None]}, {"extra": 1}],
+    [
+        {"position": -1},
+        {"position": 1.5},
+        {"heard": ["elvish"]},
+        {"spoken": {"en": [0, 0]}},
+        {"skipped": [1]},
+        {"context": [None]},
+        {"extra": 1},
+    ],
 )
 def test_damaged_progress_is_refused(model, change):
     model.say(0, " a", 4)
@@ -294,7 +283,7 @@ def test_memory_is_flat_and_segments_precede_the_end_of_a_stream(model, monkeypa
     model.say(0, " a", 30)
     block, peaks = speech(10), []
     for blocks in (12, 48):
-        pipe = Pipe(block, blocks)
+        pipe = Pipe(block, blocks, most=1 << 16)
         tracemalloc.start()
         segments = model.transcribe(pipe, raw_rate=RATE, vad=vad, batch_size=1 + vad)
         read_by = [pipe.seconds for _ in segments]

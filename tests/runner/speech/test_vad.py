@@ -8,10 +8,11 @@ from runner.speech.buffer import SampleBuffer
 from runner.speech.drafts import Draft, DraftWord
 from runner.speech.gain import with_gain
 from runner.speech.packing import LIVE, RECORDED, pack
+from runner.speech.placing import place
 from runner.speech.silero import CHUNK, Silero
 from runner.speech.vad import Chunk, detect_speech
 from runner.speech.windows import Window
-from support.speech import RATE, hiss, read, silence, tone
+from support.speech import RATE, hiss, melody, read, silence, tone
 
 
 def hello_chunks():
@@ -106,8 +107,7 @@ def test_a_segment_across_a_long_silence_is_split_between_its_words():
     times = {"a": (0.0, 4.0), "b": (4.0, 4.3), "c": (4.3, 6.5), "d": (6.5, 9.3)}
     words = tuple(DraftWord(text, (ord(text),), *span, 1.0) for text, span in times.items())
     draft = Draft(0, 9.3, (900, *b"abcd", 950), ("", *"abcd", ""), words=words)
-    assert window.straddles(draft)
-    placed = list(window.place(draft))
+    placed = list(place(window, draft))
     assert [(part.text, part.tokens) for part, _ in placed] == [
         ("ab", (900, *b"ab")),
         ("cd", (*b"cd", 950)),
@@ -125,3 +125,37 @@ def test_a_gap_in_the_recording_costs_a_few_chunks_and_keeps_the_clock():
     )
     assert len(chunks) < 1000
     assert second[0] - first[0] == pytest.approx(later, abs=2 * CHUNK)
+
+
+def sound_in(samples, stride=256):
+    return np.array([chunk.sound for chunk in detect_speech(SampleBuffer([(0, samples)]), stride)])
+
+
+def test_music_is_sound_worth_decoding_however_it_is_batched():
+    flags = sound_in(melody(9))
+    assert flags[62:].all() and not flags[:20].any()
+    assert (sound_in(melody(9), stride=2) == flags).all()
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        silence(9),
+        hiss(9, 0.1),
+        tone(9),
+        melody(9) / 1000,
+        np.r_[silence(4), melody(0.5), silence(4)],
+    ],
+    ids=["silence", "hiss", "tone", "faint", "brief"],
+)
+def test_steady_faint_or_brief_sound_is_not_worth_decoding(other):
+    assert not sound_in(other).any()
+
+
+def test_a_lower_threshold_takes_more_for_speech():
+    noisy = SampleBuffer([(0, read() + hiss(len(read()) / RATE, 0.2))]).read(0, 10 * RATE)
+    found = [
+        sum(c.speech for c in detect_speech(SampleBuffer([(0, noisy)]), 256, t))
+        for t in (0.1, 0.5, 0.99)
+    ]
+    assert found[0] > found[1] > found[2]
