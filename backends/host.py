@@ -4,8 +4,9 @@ import ctypes
 import math
 import os
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -83,6 +84,34 @@ def _blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
+class _BlasLimit:
+    """The limit is the process's: threads that want the same one share it, and others wait."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._count = self._users = 0
+        self._restore = ExitStack()
+
+    @contextmanager
+    def held(self, count: int) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._users or self._count == count)
+            if not self._users:
+                self._restore.enter_context(_blas().limit(limits=count))
+            self._count, self._users = count, self._users + 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._users -= 1
+                if not self._users:
+                    self._restore.close()
+                    self._changed.notify_all()
+
+
+_BLAS_LIMIT = _BlasLimit()
+
+
 @contextmanager
 def blas_threads(count: int) -> Iterator[None]:
     """The context for NumPy's matrix products, whose last digits vary with the thread count.
@@ -91,7 +120,7 @@ def blas_threads(count: int) -> Iterator[None]:
     """
     import numpy as np
 
-    with _blas().limit(limits=count), np.errstate(all="ignore"):
+    with _BLAS_LIMIT.held(count), np.errstate(all="ignore"):
         yield
 
 

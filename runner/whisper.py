@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -98,6 +99,7 @@ class Transcription(Iterator[Segment]):
     def __init__(self, model: WhisperModel, source: "Source", options: SpeechOptions) -> None:
         self._scheduler: Scheduler | None = Scheduler.suited_to(model, options, alone=True)
         self._transcriber = self._scheduler.add(source, options)
+        weakref.finalize(self, self._transcriber.close)  # its threads would keep it open for good
         self._ready: deque[Segment] = deque()
 
     def __repr__(self) -> str:

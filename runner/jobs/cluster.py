@@ -30,26 +30,28 @@ class RemoteWorker:
         self._worker = Worker(loading, decoding, alone=True)
         self._steps: Generator[Step, None, None] | None = None
         self._place: tuple[str, dict[str, Any]] | None = None
+        # For good, since a thread that reads ahead may warn between two calls.
+        self._caught = warnings.catch_warnings(record=True).__enter__()
+        warnings.simplefilter("always", RunnerWarning)
 
     def load(self) -> tuple[None, list[str]]:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", RunnerWarning)
-            self._worker.load()
-        return None, [str(warning.message) for warning in caught]
+        self._worker.load()
+        return None, self._take_warnings()
 
     def step(self, source: str, resume: dict[str, Any] | None) -> tuple[Step, list[str]]:
-        """The step after `resume`, and the warnings that it gave."""
+        """The step after `resume`, and the warnings since the last."""
         if self._steps is None or self._place != (source, resume):
             if self._steps:
                 self._steps.close()
             self._steps = self._worker.steps(source, resume)
         self._place = None
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", RunnerWarning)
-            step = next(self._steps)
+        step = next(self._steps)
         if isinstance(step, Update):
             self._place = source, step.resume
-        return step, [str(warning.message) for warning in caught]
+        return step, self._take_warnings()
+
+    def _take_warnings(self) -> list[str]:
+        return [str(self._caught.pop(0).message) for _ in range(len(self._caught))]
 
 
 def run_on_ray(batch: Batch, address: str, workers: int | None) -> None:

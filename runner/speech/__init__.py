@@ -22,4 +22,5 @@ speakers     that as a first pass, and then a speaker for each word
 script       a finished transcript's times given to a script, by `matching` and `pauses`
 
 A `Transcriber` runs the stages on one recording, and a `Scheduler` gives several one engine.
+With cores to spare, the stages before the model run `ahead` of it in threads.
 """

@@ -30,6 +30,7 @@ class Context:
     engine: WhisperEngine
     options: SpeechOptions
     channel: int = 0
+    ahead: bool = False  # whether the stages before the model run in threads of their own
 
     @contextmanager
     def encoded(self, mel: Floats, spans: Spans) -> Iterator[EncodedWindow]:

@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache, partial
 from itertools import product
 
 from runner.backends.base import Backend
+from runner.backends.host import usable_cores
 from runner.engine.timestamps import TextOnlyRules, TimestampRules
 from runner.errors import RunnerWarning, UsageError
 from runner.loading import prepare
@@ -62,6 +63,12 @@ class WhisperModel:
         for block, head in self._settings.get("alignment_heads") or every:
             found.setdefault(block, []).append(head)
         return found
+
+    @property
+    def has_spare_cores(self) -> bool:
+        """Whether audio can be read beside the model without taking a core from it."""
+        busy = 1 if self.backend.runs_ahead else self.backend.threads
+        return usable_cores() > busy
 
     @property
     def default_batch_size(self) -> int:

@@ -4,12 +4,15 @@ No window sees another's text, so none depends on its batch, and a loop cannot s
 """
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from runner.engine.whisper import EncodedWindow
 from runner.speech import coverage, thresholds
+from runner.speech.ahead import ReadAhead, mapped
 from runner.speech.align import add_word_timestamps
 from runner.speech.buffer import SampleBuffer
 from runner.speech.context import Context
@@ -33,6 +36,9 @@ from runner.speech.vad import detect_speech
 from runner.speech.windows import Window
 from runner.transcripts.segments import Segment
 
+_THREADS = 2  # for the detector's features, and as many for spectrograms, when reading ahead
+_WINDOWS_AHEAD = 8  # each takes 3 MB
+
 
 class _Decoded(NamedTuple):
     window: Window
@@ -44,20 +50,46 @@ class _Decoded(NamedTuple):
 
 def transcribe_speech(
     context: Context, buffer: SampleBuffer, progress: Progress
-) -> Generator[Future[WindowResult], None, None]:
+) -> Generator[Future[WindowResult] | None, None, None]:
     """A task for each window; and now and then in a long silence, how far it has got.
 
-    Resuming packs the same windows again, and passes over what is done.
+    It gives None while the next is still being made in another thread. Resuming packs the same
+    windows again, and passes over what is done.
     """
-    packing = LIVE if context.options.live else RECORDED
-    heard = Future.of(progress.heard)
-    for item in pack(detect_speech(buffer, packing.stride, context.options.vad_threshold), packing):
-        if isinstance(item, int):
-            if item > progress.position:
+    options, bins = context.options, context.model.network.encoder.mel_bins
+    packing, threads = LIVE if options.live else RECORDED, _THREADS * context.ahead
+    chunks = detect_speech(buffer, packing.stride, options.vad_threshold, threads)
+    items = _after(pack(chunks, packing), progress.position)
+    with ExitStack() as stack:
+        if context.ahead:
+            ready = mapped(partial(_with_mel, bins), items, threads)
+            items = stack.enter_context(closing(ReadAhead(ready, _WINDOWS_AHEAD)))
+        heard = Future.of(progress.heard)
+        while True:
+            if isinstance(items, ReadAhead) and not items.ready:
+                yield None
+            elif (item := next(items, None)) is None:
+                return
+            elif isinstance(item, int):
                 yield Future.of(WindowResult(item))
-        elif window := item.from_sample(progress.position):
-            before, heard = heard, Future[Heard]()
-            yield Task(_transcribe_window(context, window, before, heard))
+            else:
+                before, heard = heard, Future[Heard]()
+                yield Task(_transcribe_window(context, item, before, heard))
+
+
+def _after(items: Iterable[Window | int], position: int) -> Iterator[Window | int]:
+    for item in items:
+        if isinstance(item, int):
+            if item > position:
+                yield item
+        elif window := item.from_sample(position):
+            yield window
+
+
+def _with_mel(bins: int, item: Window | int) -> Window | int:
+    if isinstance(item, Window):
+        item.mel(bins)
+    return item
 
 
 async def _transcribe_window(

@@ -11,6 +11,9 @@ from runner.speech.transcriber import Transcriber
 if TYPE_CHECKING:
     from runner.audio import Source
 
+_MOST_READERS = 4  # recordings read at once in threads, which keeps a GPU supplied from MP3s
+_NAP_S = 0.001  # when all are waiting for those threads
+
 
 class Scheduler:
     """`add` recordings at any time, and call `step` until each is done.
@@ -47,6 +50,9 @@ class Scheduler:
     def has_room(self) -> bool:
         """Whether the recordings in hand leave room in the batch for another."""
         going = [each for each in self._transcribers if not each.done]
+        reading = [each for each in going if not each.all_started]
+        if 0 < len(reading) < _MOST_READERS and all(each.reads_ahead for each in reading):
+            return sum(each.running for each in going) < self.engine.windows
         wanted = (each.running if each.all_started else each.most_running for each in going)
         return sum(wanted) < self.engine.windows
 
@@ -54,6 +60,7 @@ class Scheduler:
         """Start as many windows as the encoder takes at once, then take one step of the engine."""
         began, engine = time.perf_counter(), self.engine
         going = self._transcribers = [each for each in self._transcribers if not each.done]
+        idle = not len(engine)
         for _ in range(engine.backend.encoder_batch_size):
             if sum(each.running for each in going) >= engine.windows:
                 break
@@ -61,6 +68,9 @@ class Scheduler:
             turns = sorted(going, key=lambda each: each.running)
             if started := next((each for each in turns if each.start_window()), None):
                 going.append(going.pop(going.index(started)))
+                idle = False
+        if idle and any(each.reads_ahead for each in going):
+            time.sleep(_NAP_S)
         read, encoded = time.perf_counter(), engine.encode_s
         engine.step()
         stepped = time.perf_counter()

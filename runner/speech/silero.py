@@ -50,22 +50,29 @@ class Silero:
         self._hidden = np.zeros(_HIDDEN, np.float32)
         self._cell = np.zeros(_HIDDEN, np.float32)
 
-    def __call__(self, chunks: Floats) -> Floats:
-        """The probability of speech in each of the next (chunks, CHUNK) samples."""
+    def padded(self, chunks: Floats) -> Floats:
+        """The next chunks, each after the end of the one before, and mirrored at its own."""
         before = np.vstack([self._before, chunks[:, -_PADDING:]])
         self._before = before[-1]
-        return self.score(np.hstack([before[:-1], chunks, chunks[:, -2 : -2 - _PADDING : -1]]))
+        return np.hstack([before[:-1], chunks, chunks[:, -2 : -2 - _PADDING : -1]])
 
     @blas_threads(1)
-    def score(self, padded: Floats) -> Floats:
-        """The same for chunks that have their padding."""
+    def features(self, padded: Floats) -> Floats:
+        """The LSTM's inputs. This is most of the work, and threads can share it."""
         weights = self._weights
         frames = sliding_window_view(padded, _FFT_SIZE, axis=1)[:, :: _FFT_SIZE // 2]
         x = np.abs(np.fft.rfft(frames * weights.window)).reshape(len(padded), -1)
         for matrix, bias in weights.convolutions:
             x = np.maximum(x @ matrix + bias, 0)
-        gates = x @ weights.gates.matrix + weights.gates.bias
-        states, self._hidden, self._cell = lstm(gates, weights.weight_hh, self._hidden, self._cell)
+        return np.asarray(x @ weights.gates.matrix + weights.gates.bias)
+
+    @blas_threads(1)
+    def score(self, features: Floats) -> Floats:
+        """The next chunks' probabilities."""
+        weights = self._weights
+        states, self._hidden, self._cell = lstm(
+            features, weights.weight_hh, self._hidden, self._cell
+        )
         scores = np.maximum(states, 0) @ weights.head.matrix + weights.head.bias
         return np.asarray((1 + np.tanh(scores[:, 0] / 2)) / 2)
 

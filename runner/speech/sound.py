@@ -1,6 +1,7 @@
 """Sound that the voice detector rejects, but that may be singing or speech under music."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -16,6 +17,18 @@ _MEMORY = 48  # chunks over which a change is looked for: 1.5 s
 _SPEECH_MEMORY = 300  # chunks of speech that its level follows: 10 s
 
 
+class Measured(NamedTuple):
+    decibels: Floats  # (chunks,), against full scale
+    power: Floats  # (chunks, bands)
+
+
+def measure(chunks: Floats) -> Measured:
+    """Of (chunks, CHUNK) samples."""
+    spectra = np.fft.rfft(chunks * _HANN)[:, : _BANDS[-1]]
+    power = np.add.reduceat(spectra.real**2 + spectra.imag**2, _BANDS[:-1], axis=1)
+    return Measured(10 * np.log10(chunks.var(axis=1) + 1e-12), power)
+
+
 class SoundDetector:
     """Follows one recording. Such sound is loud, keeps changing, and has gone on for a while.
 
@@ -27,10 +40,10 @@ class SoundDetector:
         self._speech_db: float | None = None
         self._run = 0  # chunks of it, less those since without
 
-    def __call__(self, chunks: Floats, speech: Sequence[bool]) -> list[bool]:
-        """For the next (chunks, CHUNK) samples, and which of them are speech."""
-        levels = 10 * np.log10(chunks.var(axis=1) + 1e-12)
-        changing = self._change_db(chunks) > thresholds.STEADY_DB
+    def __call__(self, measured: Measured, speech: Sequence[bool]) -> list[bool]:
+        """For the next chunks, and which of them are speech."""
+        levels, power = measured
+        changing = self._change_db(power) > thresholds.STEADY_DB
         least = round(thresholds.LEAST_SOUND_S / CHUNK_SECONDS)
         found = []
         for level, changes, spoken in zip(levels.tolist(), changing.tolist(), speech, strict=True):
@@ -49,10 +62,8 @@ class SoundDetector:
             found.append(not spoken and self._run >= least)
         return found
 
-    def _change_db(self, chunks: Floats) -> Floats:
+    def _change_db(self, power: Floats) -> Floats:
         """How much the bands' levels have lately varied: their mean standard deviation."""
-        spectra = np.fft.rfft(chunks * _HANN)[:, : _BANDS[-1]]
-        power = np.add.reduceat(spectra.real**2 + spectra.imag**2, _BANDS[:-1], axis=1)
         held = _SMOOTHING + _MEMORY - 2
         before = self._bands if len(self._bands) else np.repeat(power[:1], held, axis=0)
         power = np.concatenate([before, power])

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from runner.audio import SAMPLE_RATE, open_audio
 from runner.engine.whisper import WhisperEngine
+from runner.speech.ahead import ReadAhead
 from runner.speech.buffer import SampleBuffer
 from runner.speech.channels import ChannelMerge
 from runner.speech.context import Context
@@ -26,15 +27,16 @@ from runner.speech.tasks import Future
 from runner.transcripts.segments import Segment, Skipped, Summary, Update
 
 if TYPE_CHECKING:
-    from runner.audio import Source
+    from runner.audio import Block, Source
 
 _LOOKAHEAD = 4  # batches' worth of finished windows that may wait for an earlier, slower one
+_BLOCKS_AHEAD = 8  # of samples, each of a few seconds
 
 
 @dataclass(eq=False)
 class _Channel:
     buffer: SampleBuffer
-    tasks: Generator[Future[WindowResult], None, None]
+    tasks: Generator[Future[WindowResult] | None, None, None]
     progress: Progress
     pending: deque[Future[WindowResult]] = field(default_factory=deque)
     all_started: bool = False
@@ -74,6 +76,8 @@ class Transcriber:
         self._merge: ChannelMerge | None = None
         self._name, self._from_pipe = "", False
         self._files = ExitStack()
+        self.reads_ahead = model.has_spare_cores and not options.one_window_at_a_time
+        self._blocks: ReadAhead[Block] | None = None
         self._speakers = Speakers(model, options, resume) if options.diarize else None
         self._opening = self._open()
         self._rests_until = 0.0
@@ -134,7 +138,9 @@ class Transcriber:
         if channel.all_started or not self._has_room(channel):
             return False
         try:
-            channel.pending.append(next(channel.tasks))
+            if (task := next(channel.tasks)) is None:
+                return False
+            channel.pending.append(task)
         except StopIteration:
             channel.all_started = True
         except Exception as error:  # it is raised in its turn, after the windows before it
@@ -163,6 +169,8 @@ class Transcriber:
     def close(self) -> None:
         """Stop here, and let go of the source."""
         self.done = True
+        if self._blocks:
+            self._blocks.close()
         for channel in self._channels:
             while channel.pending:
                 channel.pending.pop().cancel()
@@ -220,8 +228,13 @@ class Transcriber:
             starts = list(self._merge.progress)
         elif self._resume is not None:
             starts = [Progress.restore(self._resume)]
+        # A thread that waits on a pipe cannot be stopped, and channels share one decoder.
+        ahead = self.reads_ahead and not self._from_pipe and len(streams) == 1
+        if ahead:
+            self._blocks = ReadAhead(streams[0], _BLOCKS_AHEAD)
+            streams = [self._blocks]
         for index, (stream, progress) in enumerate(zip(streams, starts, strict=True)):
-            context = Context(self._model, self._engine, options, index)
+            context = Context(self._model, self._engine, options, index, ahead)
             buffer = SampleBuffer(stream, origin)
             if options.vad:
                 tasks = transcribe_speech(context, buffer, progress)

@@ -57,6 +57,7 @@ class Window:
         self._speech = np.array([chunk.speech for chunk in chunks])
         self._wanted = np.array([chunk.wanted for chunk in chunks])
         self._probabilities = np.array([chunk.probability for chunk in chunks])
+        self._mel: Floats | None = None
         self.stretches: list[Stretch] = []
         spans = []
         for shift, run in groupby(range(len(chunks)), lambda at: chunks[at].start - at * CHUNK):
@@ -70,7 +71,9 @@ class Window:
         self.spans = tuple(spans)  # its unbroken runs of samples
 
     def mel(self, bins: int) -> Floats:
-        return log_mel(with_gain(self.chunks), bins)
+        if self._mel is None:
+            self._mel = log_mel(with_gain(self.chunks), bins)
+        return self._mel
 
     def speech_in(self, start: float = 0, end: float = math.inf) -> float:
         """Seconds that the detector takes for speech."""

@@ -2,15 +2,19 @@
 
 import io
 import json
+import threading
 import tracemalloc
 import zlib
+from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import runner
-from runner.speech import coverage
+from runner.speech import coverage, pipeline
 from runner.speech import vad as vad_module
+from runner.speech.model import WhisperModel
 from runner.speech.options import SpeechOptions
 from runner.speech.scheduler import Scheduler
 from support.speech import RATE, RunsAhead, Scripted, assert_well_formed, read, silence
@@ -279,7 +283,8 @@ def test_a_phrase_with_no_pause_is_bounded(model):
 
 @BOTH_MODES
 def test_memory_is_flat_and_segments_precede_the_end_of_a_stream(model, monkeypatch, vad):
-    monkeypatch.setattr(vad_module, "Silero", lambda: lambda chunks: np.abs(chunks).max(axis=1) * 9)
+    loudness = SimpleNamespace(padded=np.abs, features=np.abs, score=lambda x: x.max(axis=1) * 9)
+    monkeypatch.setattr(vad_module, "Silero", lambda: loudness)
     model.say(0, " a", 30)
     block, peaks = speech(10), []
     for blocks in (12, 48):
@@ -342,3 +347,36 @@ def test_a_failed_step_ends_its_recordings_and_the_engine_goes_on(model):
             scheduler.step()
         assert isinstance(transcriber.error, wanted)
     assert texts(transcriber.updates[0].segments) == [" fine"]
+
+
+@pytest.fixture
+def spare_cores(monkeypatch):
+    return lambda spare: monkeypatch.setattr(WhisperModel, "has_spare_cores", spare)
+
+
+def test_reading_ahead_in_threads_changes_nothing_and_leaves_none_running(model, spare_cores):
+    babble(model, spread=8)
+    audio, before = np.r_[speech(40), silence(65), speech(400) / 5], threading.active_count()
+    spare_cores(False)
+    plain = list(model.updates(audio[: 150 * RATE]))
+    spare_cores(True)
+    assert list(model.updates(audio[: 150 * RATE])) == plain
+    abandoned = model.transcribe(audio, batch_size=1)
+    next(abandoned)
+    assert threading.active_count() > before
+    del abandoned
+    assert threading.active_count() == before
+
+
+def test_an_error_in_a_thread_that_reads_ahead_comes_in_its_turn(model, spare_cores, monkeypatch):
+    def failing(buffer, *arguments):
+        yield from islice(vad_module.detect_speech(buffer, *arguments), 1500)
+        raise runner.InputError("unreadable")
+
+    spare_cores(True)
+    monkeypatch.setattr(pipeline, "detect_speech", failing)
+    model.say(0, " a", 30)
+    transcription = model.transcribe(speech(90))
+    assert next(transcription).text == " a"
+    with pytest.raises(runner.InputError, match="unreadable"):
+        next(transcription)

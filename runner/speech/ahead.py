@@ -1,0 +1,85 @@
+"""Running stages ahead of the model, in other threads."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def mapped(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int
+) -> Iterator[Result]:
+    """`map`, with that many calls under way in other threads, if any."""
+    if not threads:
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+
+        def submitted() -> Iterator[Future[Result]]:
+            try:
+                yield from (pool.submit(function, item) for item in items)
+            except Exception as error:  # it comes after the items before it
+                failed: Future[Result] = Future()
+                failed.set_exception(error)
+                yield failed
+
+        futures = submitted()
+        running = deque(islice(futures, threads))
+        while running:
+            running.extend(islice(futures, 1))
+            yield running.popleft().result()
+
+
+class ReadAhead(Iterator[Item]):
+    """The same items, of which up to `depth` are made before they are asked for."""
+
+    def __init__(self, items: Iterable[Item], depth: int) -> None:
+        self._depth = depth
+        self._made: deque[Item] = deque()
+        self._end: BaseException | None = None  # what to raise once those are taken
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._run, args=[items], daemon=True)
+        self._thread.start()
+
+    @property
+    def ready(self) -> bool:
+        """Whether `next` would not wait."""
+        return bool(self._made) or self._end is not None
+
+    def __next__(self) -> Item:
+        with self._changed:
+            self._changed.wait_for(lambda: self.ready)
+            if not self._made:
+                raise self._end or StopIteration
+            self._changed.notify_all()
+            return self._made.popleft()
+
+    def close(self) -> None:
+        """Once this returns, the source is no longer read. Close a chain from its first stage."""
+        self._finish(StopIteration())
+        if self._thread is not threading.current_thread():  # as when a collection runs in it
+            self._thread.join()
+        self._made.clear()
+
+    def _run(self, items: Iterable[Item]) -> None:
+        try:
+            for item in items:
+                with self._changed:
+                    self._changed.wait_for(lambda: len(self._made) < self._depth or self._end)
+                    if self._end:
+                        return
+                    self._made.append(item)
+                    self._changed.notify_all()
+        except Exception as error:
+            self._finish(error)
+        self._finish(StopIteration())
+
+    def _finish(self, end: BaseException) -> None:
+        with self._changed:
+            self._end = self._end or end
+            self._changed.notify_all()
