@@ -119,6 +119,7 @@ class TextRequest(RwkvRequest):
             self.outputs.append(replace(last, text=last.text + self._stream.push(b"", final=True)))
         # A finished request may be kept for long.
         self._held, self.prompt, self._constraint, self._logits = None, (), None, None
+        self.sampling = replace(self.sampling, mask=None)
         try:
             require_finite(token.logprob or 0 for token in self.prompt_logprobs)
         except BackendError as failure:
