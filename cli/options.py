@@ -95,7 +95,7 @@ def check_target(target: str | None, *sources: str | None) -> None:
         raise OutputError(f"cannot write {target}: name a file in a folder that exists")
     if path.is_file() or not path.exists():  # a device or a pipe is written in place
         try:
-            tempfile.TemporaryFile(dir=path.resolve().parent).close()
+            tempfile.TemporaryFile(dir=Path(os.path.realpath(path)).parent).close()
         except OSError as error:
             raise OutputError(f"cannot write {target}: {error.strerror}") from error
     for source in filter(None, sources):

@@ -2,9 +2,11 @@
 
 import posixpath
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
+from runner.errors import ModelError, RunnerWarning
 from runner.weights.mapped import Malformed, reading
 from runner.weights.published import FORMAT_KEY, Published, read_json
 from runner.weights.sources import Source
@@ -34,9 +36,19 @@ def find_vocabulary(source: Source) -> tuple[Path | None, list[str]]:
 def text_settings(published: Published) -> dict[str, Any]:
     """`series`, `chat_template`, `bos_token`, `eos_token` and `added_tokens`, as far as known."""
     source = published.source
+    series = _series(source.name) or _series(str(published.config.get("name", "")))
+    try:
+        return series | _read_settings(published)
+    except ModelError as error:  # an earlier release did not download these files
+        text = f"{error}\nChats use the template of the model's family in place of its own."
+        warnings.warn(text, RunnerWarning, stacklevel=1)
+        return series
+
+
+def _read_settings(published: Published) -> dict[str, Any]:
+    source = published.source
     if FORMAT_KEY in published.config:  # `runner convert` stored them
-        stored = read_json(source.companion("generation_config.json"))
-        return stored or _series(source.name)
+        return read_json(source.companion("generation_config.json"))
     config = read_json(source.companion("tokenizer_config.json"))
     template = config.get("chat_template") or published.config.get("chat_template")
     if isinstance(template, list):  # several, by name
@@ -47,7 +59,7 @@ def text_settings(published: Published) -> dict[str, Any]:
             if path.stat().st_size > _MAX_TEMPLATE_BYTES:
                 raise Malformed("it is too large")
             template = path.read_text("utf-8-sig", "replace")
-    settings = _series(source.name) or _series(str(published.config.get("name", "")))
+    settings: dict[str, Any] = {}
     if isinstance(template, str):
         settings["chat_template"] = template
         settings |= {

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, create_model
+from pydantic import ConfigDict, Field, create_model, model_validator
 
 from runner.options import declared
-from runner.server.protocol import Body
+from runner.server.protocol import ApiError, Body
 from runner.text.options import MAX_LOGPROBS, TextOptions
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
@@ -123,8 +123,24 @@ class ChatBody(TextBody):  # type: ignore[misc]
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] = "none"
     chat_template_kwargs: TemplateArguments = TemplateArguments()
     # vLLM's switches for a begun message. Here it is enough that the message is last.
-    continue_final_message: bool = True
-    add_generation_prompt: bool = True
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> "ChatBody":
+        begun = self.messages[-1].role == "assistant"
+        for name, usual in (
+            ("continue_final_message", begun),
+            ("add_generation_prompt", not begun),
+        ):
+            if getattr(self, name) not in (None, usual):
+                message = (
+                    f"{name} cannot be honoured: only an assistant's last message is continued"
+                )
+                raise ApiError(400, message, name, "unsupported_parameter")
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        return self
 
 
 class TokenizeBody(Body):

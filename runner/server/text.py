@@ -62,8 +62,6 @@ async def complete(service: Service, request: Request) -> Response:
 
 async def chat(service: Service, request: Request) -> Response:
     body, model = await _read(service, request, bodies.ChatBody)
-    if body.top_logprobs and not body.logprobs:
-        raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
     messages = [_message(message) for message in body.messages]
     asked = body.model_dump(include={"tools", "tool_choice"})
     try:

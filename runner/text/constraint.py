@@ -1,12 +1,14 @@
 """Holding a text to a grammar, a token at a time."""
 
+from contextlib import suppress
 from functools import lru_cache
+from itertools import takewhile
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from runner.errors import UsageError
+from runner.errors import InputError, UsageError
 from runner.models.rwkv.tokenizer import Tokenizer
 from runner.text.grammar import LIMITS, refusal
 
@@ -67,10 +69,12 @@ class _Vocabulary:
 
     def __call__(self, data: bytes) -> list[int]:
         """Text that the grammar forces. A BPE may normalise it or see special tokens in it."""
-        ids = self._tokenizer.encode(data.decode())
-        if b"".join(self.tokens[token] for token in ids) == data:
-            return ids
-        return [self._single[byte] for byte in data]
+        with suppress(InputError):
+            ids = self._tokenizer.encode(data.decode())
+            if b"".join(self.tokens[token] for token in ids) == data:
+                return ids
+        # A byte that has no token is a dead end, which the matcher reports when it gets there.
+        return [self._single[byte] for byte in takewhile(self._single.__contains__, data)]
 
 
 class Constraints:

@@ -1,6 +1,7 @@
 """What an answer may be, as a grammar for llguidance: a JSON schema's, or the user's own."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ from runner.errors import UsageError
 from runner.text.options import TextOptions
 
 LIMITS = LLParserLimits(verbose_errors=False)  # those hold the whole grammar and the text so far
+# llguidance compiles by recursion, and overflows an 8 MiB stack at about twice these.
+MAX_SCHEMA_DEPTH = 1200  # its nesting, times one more than the targets of its references
+MAX_GRAMMAR_PARTS = 1500  # rules and opening brackets
 _REASONING = r"reasoning[lazy]: /(?s:.*)<\/think>/"
 # With any of these, an object's `properties` may not be all the keys that it is meant to have.
 _OPENING = {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "$ref"}
@@ -48,6 +52,8 @@ def asked_for(options: TextOptions) -> Grammar | None:
         lark = any_to_lark(options.grammar)
     except Exception as error:  # the converter raises nothing narrower
         raise refusal("grammar", str(error)) from None
+    if len(re.findall(r"^[^:(\[{\n]*:|[(\[{]", lark, re.M)) > MAX_GRAMMAR_PARTS:
+        raise refusal("grammar", f"it has over {MAX_GRAMMAR_PARTS} rules and brackets")
     if problem := _problem(lark):
         raise refusal("grammar", problem)
     return Grammar("@own", own=lark)
@@ -66,12 +72,25 @@ def json_rule(schema: Any, label: str, compact: bool = False, lenient: bool = Fa
     try:
         rule = f"%json {json.dumps(schema | settings, allow_nan=False)}"
         narrow = f"%json {json.dumps(_narrowed(schema) | settings)}"
+        targets: set[str] = set()
+        if _depth(schema, targets) * (len(targets) + 1) > MAX_SCHEMA_DEPTH:
+            raise ValueError("it has too many references, or nests too deeply")
     except (TypeError, ValueError, RecursionError) as error:
         raise refusal(label, str(error)) from None
     if problem := _problem(f"start: {rule}"):
         raise refusal(label, problem)
     # Narrowing the branches of a oneOf could let in a value that fits two of the original ones.
     return rule if '"oneOf"' in rule or _problem(f"start: {narrow}") else narrow
+
+
+def _depth(value: Any, targets: set[str]) -> int:
+    """How deeply JSON nests. `targets` gains what its references name."""
+    if isinstance(value, dict) and "$ref" in value:
+        targets.add(str(value["$ref"]))
+    if not isinstance(value, dict | list | tuple):
+        return 0
+    members = value.values() if isinstance(value, dict) else value
+    return 1 + max((_depth(member, targets) for member in members), default=0)
 
 
 def _narrowed(schema: Any) -> Any:
@@ -103,6 +122,8 @@ def _problem(lark: str) -> str:
 def refusal(label: str, problem: str) -> UsageError:
     if "does not fetch" in problem:
         problem = "a $ref points outside it, and none is ever fetched; put that part in $defs"
+    problem = re.sub(r"^at \d+\(\d+\): failed to compile JSON schema: ", "", problem)
+    problem = problem.partition("<backtrace>")[0]
     lines = [line for line in problem.splitlines() if line.strip() and " | " not in line[:8]]
-    reason = " ".join(" ".join(lines).replace("<non-verbose/>", "").split())
+    reason = " ".join(" ".join(lines).replace("<non-verbose/>", "").split()).rstrip(" ^")
     return UsageError(f"{label} cannot be honoured: {reason:.300}")

@@ -1,5 +1,6 @@
 import json
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -90,6 +91,17 @@ def test_the_checkpoints_own_template_is_used(stored, tmp_path):
         "<0>User: Hi\n\nAssistant: <think>\n</think> world\n\nUser: And?\n\n"
         "Assistant: <think>\n</think>"
     )
+
+
+def test_a_model_cached_without_its_template_still_runs_offline(hub, tmp_path):
+    config = json.dumps({"chat_template": TEMPLATE}).encode()
+    weights = write_model(tmp_path / "weights")
+    hub.publish("acme/rwkv7-g1", {"model.safetensors": weights, "tokenizer_config.json": config})
+    assert prompt_of(runner.load_rwkv("acme/rwkv7-g1"), "Hi").endswith("<think>\n</think>")
+    next(Path(hub.cache).rglob("tokenizer_config.json")).unlink()
+    with pytest.warns(runner.RunnerWarning, match="family"):
+        model = runner.load_rwkv("acme/rwkv7-g1", offline=True)
+    assert prompt_of(model, "Hi").endswith("<think></think")
 
 
 def test_a_reply_ends_where_the_template_would_close_it(monkeypatch):

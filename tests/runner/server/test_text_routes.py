@@ -156,6 +156,7 @@ def test_shutting_down_tells_the_clients(model):
         {"stream": "yes"},
         {"prompt": "a" * 501},
         {"prompt": 7},
+        {"messages": HI, "continue_final_message": True},
         {"messages": HI, "tools": [{"type": "web_search"}]},
         {"messages": HI, "response_format": {"type": "json_schema"}},
         {"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}},

@@ -12,6 +12,7 @@ from support.text import rwkv_of, script, tiny_model, tiny_weights, write_model
 
 TEXT = {"type": "string", "maxLength": 12}
 TREE = {"properties": {"kids": {"type": "array", "items": {"$ref": "#"}, "maxItems": 1}}}
+CHAIN = {str(n): {"properties": {"a": {"$ref": f"#/$defs/{n + 1}"}}} for n in range(2000)}
 SCHEMAS = [
     {
         "type": "object",
@@ -156,6 +157,11 @@ def test_a_date_is_a_real_one(text, monkeypatch):
         ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, "not"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"json_schema": {"$ref": "#"}}, "cannot be honoured"),
+        ({"json_schema": {"$ref": "#/$defs/0", "$defs": CHAIN}}, "too many references"),
+        (
+            {"grammar": "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(5000))},
+            "rules",
+        ),
         ({"json_schema": "{"}, "not JSON"),
         ({"json_schema": [1]}, "object"),
         ({"grammar": "start: other"}, "other"),
