@@ -1,14 +1,18 @@
 """What each text route takes. Null is the same as leaving a field out."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import ConfigDict, Field, create_model, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, create_model, model_validator
 
 from runner.options import declared
 from runner.server.protocol import ApiError, Body
 from runner.text.options import MAX_LOGPROBS, TextOptions
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Item = TypeVar("Item")
+Many = Annotated[list[Item], Field(fail_fast=True)]  # or a million faults would each be described
+Unused = Annotated[Any, AfterValidator(lambda _: None)]  # not kept while the request runs
+MAX_MESSAGES = 10_000
 
 
 class _Loose(Body):
@@ -45,17 +49,17 @@ class _OpenAiFields(Body):
     repetition_penalty: float | None = None  # vLLM's name for `repeat_penalty`
     cache_prompt: bool = True  # llama.cpp's
     # These are no part of an answer.
-    user: Any = None
-    metadata: Any = None
-    safety_identifier: Any = None
-    prompt_cache_key: Any = None
-    prompt_cache_retention: Any = None
+    user: Unused = None
+    metadata: Unused = None
+    safety_identifier: Unused = None
+    prompt_cache_key: Unused = None
+    prompt_cache_retention: Unused = None
     store: bool = False
     service_tier: str = "auto"
     # These ask for nothing, at the only values that are taken.
     best_of: Literal[1] = 1
     suffix: Literal[""] = ""
-    modalities: list[Literal["text"]] = Field(default_factory=list)
+    modalities: Many[Literal["text"]] = Field(default_factory=list)
     parallel_tool_calls: bool = True
 
 
@@ -68,7 +72,7 @@ TextBody: Any = create_model("TextBody", __base__=_OpenAiFields, **_option_field
 class CompletionBody(TextBody):  # type: ignore[misc]
     """POST /v1/completions"""
 
-    prompt: str | list[int] | list[str | list[int]]
+    prompt: str | Many[int] | Many[str | Many[int]]
     echo: bool = False
     logprobs: Alternatives | Literal[False] = False
     top_logprobs: Literal[0] = 0
@@ -95,8 +99,8 @@ class Message(_Loose):
     """`name`, `reasoning_content` and `tool_call_id` have no place in the models' format."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
-    tool_calls: list[ToolCall] = Field(default_factory=list)
+    content: str | Many[TextPart] | None = None
+    tool_calls: Many[ToolCall] = Field(default_factory=list)
     audio: None = None
     function_call: None = None
     images: list[Any] = Field([], max_length=0)
@@ -114,8 +118,8 @@ class TemplateArguments(Body):
 class ChatBody(TextBody):  # type: ignore[misc]
     """POST /v1/chat/completions"""
 
-    messages: list[Message] = Field(min_length=1)
-    tools: list[Tool] = Field(default_factory=list)
+    messages: Many[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Many[Tool] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     logprobs: bool = False
     top_logprobs: Alternatives = 0
@@ -155,4 +159,4 @@ class DetokenizeBody(Body):
     """POST /detokenize"""
 
     model: str | None = None
-    tokens: list[int]
+    tokens: Many[int]

@@ -13,6 +13,7 @@ from runner.errors import InputError, RunnerError, UsageError
 
 Parsed = TypeVar("Parsed", bound="Body")
 
+MAX_FIELDS = 256
 _TYPE_NAME = re.compile(r"str|int|bool|\w[\w-]*\[.*")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
@@ -77,6 +78,8 @@ class Body(BaseModel):
     def _drop_nulls(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
+        if len(values) > MAX_FIELDS:
+            raise ApiError(400, f"an object of the request has over {MAX_FIELDS} fields")
         return {name: value for name, value in values.items() if value is not None}
 
     @classmethod

@@ -10,6 +10,7 @@ import pytest
 import runner
 from runner.server.running import warn_if_open
 from support import RUNNER
+from support.random_weights import random_time_states
 from support.server import client_for
 from support.text import write_model
 
@@ -65,3 +66,23 @@ def test_only_an_open_address_without_a_key_is_warned_of(recwarn):
     assert [str(warning.message) for warning in recwarn] == [
         "anyone who can reach 0.0.0.0 can use this server; set --api-key"
     ]
+
+
+def test_its_text_options_reach_the_server(tmp_path):
+    path, tuned = write_model(tmp_path / "tiny.safetensors"), tmp_path / "tuned.safetensors"
+    write_model(tuned, random_time_states(heads=1))
+    flags = ["--seed", "random", "--cache-mb", "0", "--allow-origin", "https://ours.example"]
+    command = [RUNNER, "serve", "--rwkv", path, "--port", "0", "--load-state", tuned, *flags]
+    request = {"model": "tiny", "prompt": "a" * 40, "max_tokens": 12}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            with client_for(process.stdout.readline().split()[-1]) as client:
+                page = client.with_options(default_headers={"Origin": "https://ours.example"})
+                replies = [page.completions.create(**request, seed=s) for s in (1, None, None)]
+        finally:
+            process.kill()
+    model = runner.load_rwkv(path)
+    expected = model.generate("a" * 40, max_tokens=12, seed=1, state=model.load_state(tuned))
+    seeded, first, second = (reply.choices[0].text for reply in replies)
+    assert seeded == expected.read() and first != second
+    assert replies[2].usage.prompt_tokens_details.cached_tokens == 0

@@ -336,6 +336,6 @@ def test_random_weights_with_128_bins_still_give_well_formed_segments(tmp_path, 
 
 
 def test_a_closed_transcription_gives_nothing(tiny):
-    transcription = tiny.transcribe(HELLO)
-    transcription.close()
+    with tiny.transcribe(HELLO) as transcription:
+        assert repr(transcription).startswith("<Transcription at 0.0")
     assert list(transcription) == []

@@ -9,6 +9,7 @@ import openai
 import pydantic
 import pytest
 
+from runner.server import bodies
 from support.server import serving
 from support.text import chain_model, rwkv_of, script, tiny_model, tiny_weights, watch_reads
 
@@ -234,3 +235,11 @@ def test_with_a_key_any_page_may_ask_and_still_needs_it(model):
         asking = {"Access-Control-Request-Method": "POST"}
         assert call(server, "OPTIONS", "/v1/completions", **page, **asking)[0] == 200
         assert call(server, "POST", "/v1/completions", {"prompt": "a"}, **page)[0] == 401
+
+
+@pytest.mark.parametrize("field", ["prompt", "messages", "tools"])
+def test_a_long_list_of_faults_costs_no_more_than_its_first(field):
+    kind = bodies.CompletionBody if field == "prompt" else bodies.ChatBody
+    with pytest.raises(pydantic.ValidationError) as refusal:
+        kind.model_validate(({} if field == "prompt" else {"messages": HI}) | {field: [{}] * 5000})
+    assert refusal.value.error_count() < 10
