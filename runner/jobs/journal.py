@@ -20,7 +20,7 @@ from runner.speech.options import SpeechOptions
 from runner.transcripts.rules import DEFAULT_LINE_COUNT
 from runner.transcripts.segments import Segment, Update, Word
 
-FORMAT, VERSION = "runner-journal", 1
+FORMAT, VERSION = "runner-journal", 2  # version 1's `resume` had one language
 FOLDER = ".runner-resume"
 _MAX_LINE = 1 << 24  # bytes; a window's line is under 100 kB, and an hour's turns under 50 kB
 _DONE = {"done": True}

@@ -82,8 +82,19 @@ def test_a_segment_field_that_a_journal_lacks_takes_its_default(monkeypatch):
     ]
 
 
+def test_a_journal_of_version_2_can_be_resumed():
+    sample = (ROOT / "tests" / "data" / "v2.journal").read_bytes()
+    header = json.loads(sample.splitlines()[0])
+    journal_path("a.srt").write_bytes(sample)
+    with closing(Journal("a.srt", header["settings"], header["input"])) as journal:
+        journal.recover()
+        progress, segments = Progress.restore(journal.last.resume), list(journal.segments())
+    assert (header["version"], progress.heard, segments[0].language) == (2, ("en",), "en")
+    assert (progress.segments, progress.skipped[0].reason) == (len(segments), "no speech")
+
+
 def test_a_newer_version_is_refused_and_left_alone():
-    newer = SAMPLE.replace(b'"version": 1', b'"version": 2')
+    newer = SAMPLE.replace(b'"version": 1', b'"version": 3')
     with pytest.raises(runner.InputError, match="from a newer runner"):
         recovered(newer)
     assert journal_path("a.srt").read_bytes() == newer

@@ -73,7 +73,7 @@ class ScriptedWhisper:
         patch(transcriber, "transcribe_speech", self._windows)
         patch(transcriber, "transcribe_in_order", self._windows)
 
-    def load(self, **_):
+    def load(self, *_, **__):
         self.loads += 1
         backend = type("Scripted", (Cpu,), {"name": "none"})()
         network = SimpleNamespace(

@@ -6,6 +6,7 @@ import soundfile
 
 import runner
 from runner.backends import open_backend
+from runner.diagnostics.compare.baseline import read_baseline
 from runner.diagnostics.compare.whisper import WhisperWorkload
 from runner.speech import mel as window
 from runner.weights.whisper import open_whisper
@@ -104,6 +105,34 @@ def test_a_long_recording_is_followed_window_by_window(options, whisper_tiny, tm
     windows = [passage for passage in result.reference.record.sequences if len(passage.tokens) > 1]
     assert len(windows) >= 2 and result.passed
     assert result.verdicts[0].kl_mean < 0.02  # so it heard the same windows after the same text
+
+
+def paused_recording(path):
+    """Three windows: the sample, the sample three times over, and its first words."""
+    samples, rate = soundfile.read(HELLO, dtype="int16")
+    pause = np.zeros(31 * rate, np.int16)
+    soundfile.write(path, np.r_[samples, pause, np.tile(samples, 3), pause, samples[:22000]], rate)
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("whisper-version-1.json", {}),
+        pytest.param("whisper-version-1-no-vad.json", {"vad": False}, marks=pytest.mark.slow),
+        pytest.param("whisper-version-2.json", {}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_stored_baseline_of_several_windows_passes_whole(name, options, whisper_tiny, tmp_path):
+    if whisper_tiny != "tiny":
+        pytest.skip("the baselines are of the published weights")
+    baseline = read_baseline(str(ROOT / "tests" / "data" / "baselines" / name))
+    workload = WhisperWorkload("tiny", [paused_recording(tmp_path / "paused.wav")], options)
+    result = compared(workload, "auto:float32", against=baseline)
+    [verdict] = result.verdicts
+    assert (verdict.status, result.notes) == ("same", [])
+    assert verdict.tokens == sum(len(each.tokens) for each in baseline.record.sequences)
+    assert verdict.modules.keys() == baseline.record.modules.keys()
 
 
 def test_silence_passes_with_a_note_that_nothing_ran(whisper_tiny, tmp_path):
