@@ -23,7 +23,7 @@ MARK_INSTALLED = if $(BIN)/python -I -c 'import mlx.core, runner.backends._nativ
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: sample install cuda test test-all test-newest test-oldest lock lint regression kernel-checks bench clean
+.PHONY: sample install cuda test test-all test-newest test-oldest lock lint regression accuracy kernel-checks bench clean
 
 # Set everything up, and transcribe the bundled recording.
 sample: install
@@ -65,6 +65,15 @@ lint: $(VENV)/.dev install
 
 regression: install
 	scripts/regression.sh
+
+# The hard set's mixer and its clips are among the fixtures kept beside the checkout.
+HARD ?= build/hard-$(or $(SEED),0)
+HARD_SETS := music noise room phone pauses repeats languages nothing
+accuracy: install
+	$(PIP) install jiwer whisper-normalizer
+	test -e $(HARD)/manifest.jsonl || $(BIN)/python ../shared/make-hard-speech $(HARD) --seed $(or $(SEED),0)
+	$(BIN)/python scripts/error_rates.py $(HARD)/manifest.jsonl --detect-language \
+		--model $(or $(MODEL),base) $(addprefix --set ,$(HARD_SETS))
 
 kernel-checks:
 	scripts/check_kernels.sh

@@ -4,7 +4,8 @@
     python scripts/error_rates.py MANIFEST --model tiny --model base
 
 The manifest is JSON Lines. Each line has `file` (relative to the manifest), `text`, `language` and
-`set`. A set's rate is its total errors over its total words, after OpenAI's text normalisers.
+`set`. A set's rate is its total errors over its total words, after OpenAI's text normalisers. The
+language may be `mixed`. A set with no text counts the words written, and is left out of `pooled`.
 """
 
 import argparse
@@ -38,7 +39,10 @@ def score(truths: Iterable[str], transcripts: Iterable[str], language: str = "en
         words = normalise(text).split()
         return " ".join("".join(words) if language in BY_CHARACTER else words)
 
-    found = jiwer.process_words(list(map(units, truths)), list(map(units, transcripts)))
+    wanted, given = list(map(units, truths)), list(map(units, transcripts))
+    if not any(wanted):
+        return Score(len(" ".join(given).split()), 0)
+    found = jiwer.process_words(wanted, given)
     wrong = found.substitutions + found.deletions
     return Score(wrong + found.insertions, wrong + found.hits)
 
@@ -51,6 +55,13 @@ def read_manifest(path: Path) -> Mapping[tuple[str, str], Sequence[dict[str, Any
         entry["path"] = path.parent / entry["file"]
         groups[entry["set"], entry["language"]].append(entry)
     return groups
+
+
+def report(model: str, precision: str, name: str, language: str, found: Score) -> None:
+    rate = f"{found.rate:.2%}" if found.length else ""
+    print(
+        "|", " | ".join(map(str, (model, precision, name, language, *found, rate))), "|", flush=True
+    )
 
 
 def main() -> None:
@@ -74,13 +85,14 @@ def main() -> None:
     print("| --- | --- | --- | --- | ---: | ---: | ---: |")
     for model in asked.model or ["base"]:
         whisper = runner.load_whisper(model, backend=asked.backend, precision=asked.precision)
+        scores = {}
         for (name, language), entries in read_manifest(asked.manifest).items():
             if asked.set and name not in asked.set:
                 continue
             transcriptions = (
                 whisper.transcribe(
                     entry["path"],
-                    language=None if asked.detect_language else language,
+                    language=None if asked.detect_language or language == "mixed" else language,
                     vad=asked.vad,
                     fallback=asked.fallback,
                     beam_size=asked.beam_size,
@@ -88,9 +100,13 @@ def main() -> None:
                 for entry in entries
             )
             texts = ["".join(segment.text for segment in each) for each in transcriptions]
-            found = score([entry["text"] for entry in entries], texts, language)
-            cells = model, whisper.precision, name, language, *found, f"{found.rate:.2%}"
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
+            scores[name, language] = score([entry["text"] for entry in entries], texts, language)
+            report(model, whisper.precision, name, language, scores[name, language])
+        spoken = [found for found in scores.values() if found.length]
+        if len(spoken) > 1:
+            report(
+                model, whisper.precision, "pooled", "", Score(*map(sum, zip(*spoken, strict=True)))
+            )
 
 
 if __name__ == "__main__":

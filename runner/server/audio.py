@@ -123,6 +123,7 @@ def _details(transcriber: Transcriber, segments: list[Segment], words: bool) -> 
     details: dict[str, Any] = {
         "language": transcriber.language or "",
         "duration": transcriber.duration,
+        **{name: transcriber.summary()[name] for name in ("language_probability", "skipped")},
         "segments": [segment_fields(segment) for segment in segments],
     }
     if words:
