@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.backends import host
-from runner.backends.base import Backend
+from runner.backends.base import FLOAT32, Backend
 from runner.backends.tracing import trace_per_signature
 from runner.backends.types import (
     Function,
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from runner.backends import _native
 
 _MAX_PROGRAMS = 64  # for each function; a new set of shapes takes about a millisecond to record
+# Add one when any kernel gives a family other bits in int8 or int4: see `Backend.arithmetic`.
+_REVISIONS = {"rwkv": 1, "whisper": 1}
 
 
 @cache
@@ -96,6 +98,9 @@ class Accelerate(Backend):
     @classmethod
     def find_device(cls) -> str:
         return f"{host.processor_name()} ({_build()})"
+
+    def arithmetic(self, family: str) -> str:
+        return f"accelerate {_REVISIONS[family]} ({_build()})" if self.bits else FLOAT32
 
     def compile(self, function: Function) -> Function:
         program_type: type[_native.Program] = self._module.Program

@@ -32,6 +32,8 @@ from runner.backends.types import (
 from runner.errors import UsageError
 from runner.weights.quantize import Quantized, Tensor, can_quantize, dense, quantize
 
+FLOAT32 = "float32"  # the arithmetic that rounds nothing further, in whatever order it sums
+
 ACTIVATIONS: dict[Activation, Callable[[mx.array], mx.array]] = {
     "none": lambda x: x,
     "gelu": lambda x: x * (1 + mx.erf(x * 0.5**0.5)) / 2,
@@ -85,6 +87,15 @@ class Backend(ABC):
     @abstractmethod
     def find_device(cls) -> str:
         """Describe the hardware, or raise BackendError with the reason it is missing."""
+
+    def arithmetic(self, family: str) -> str:
+        """Names how it rounds when it runs that family of models in this precision.
+
+        `compare` holds two runs of one precision and one name to float32's tolerance. Coarser
+        rounding magnifies a change in any last bit, so every name but FLOAT32 promises the same
+        bits from the same input, and must change whenever they may.
+        """
+        return FLOAT32
 
     def memory(self) -> int:
         """Bytes that weights may take."""

@@ -5,10 +5,12 @@ import os
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
 from typing import Any, ClassVar
 
 import mlx.core as mx
 
+from runner.backends.base import FLOAT32
 from runner.backends.gpu import recording
 from runner.backends.gpu.checks import CHECKS, Check, describe, find_fault
 from runner.backends.gpu.kernels import attention, linear, rows, wkv
@@ -30,6 +32,9 @@ from runner.errors import RunnerWarning
 # What a deep RWKV adds to its residual stream can pass 65504, float16's greatest. Such a
 # product is divided by this before it is rounded to 16 bits, and multiplied after.
 HEADROOM = 64.0
+# Add one when any kernel, or the choice of one, gives a family other bits in a precision other than
+# float32: see `Backend.arithmetic`.
+_REVISIONS = {"rwkv": 2, "whisper": 2}
 
 
 class Gpu(Stock):
@@ -44,6 +49,12 @@ class Gpu(Stock):
         self.uses_kernels = os.environ.get("RUNNER_KERNELS") != "stock"
         self.checking = False  # a kernel, so none is second-guessed
         self._verdicts: dict[Check | Program, bool] = {}
+
+    def arithmetic(self, family: str) -> str:
+        if self.dtype == mx.float32:
+            return FLOAT32
+        kernels = _REVISIONS[family] if self.uses_kernels else "stock"
+        return f"{self.name} {kernels} ({self.find_device()}, MLX {version('mlx')})"
 
     @abstractmethod
     def build(self, launch: Launch, program: Program) -> None:

@@ -82,6 +82,7 @@ class Engine(ABC, Generic[R, S]):
         self.capacity = capacity
         self.lockstep = lockstep
         self.phase: Literal["prefill", "decode"] = "prefill"  # of the network's latest call
+        self.batch: Iterable[R] = ()  # the requests in that call, in the order of their rows
         self.on_finish: Callable[[R], None] = lambda _: None  # called at the end of a step
         self._requests: list[R] = []
         self._waiting: deque[R] = deque()
@@ -130,6 +131,7 @@ class Engine(ABC, Generic[R, S]):
         self._requests = [request for request in self._requests if not request.done]
         if not self._requests:
             self._latest, self._sampler = None, Sampler(self.backend)
+            self.batch = ()
             self._waiting.clear()
             self._prefilling.clear()
 
@@ -269,6 +271,7 @@ class Engine(ABC, Generic[R, S]):
             return 0
         ids = np.array([request.prompt[start:stop] for request in requests], np.int32)
         state = self._gather([prefill.state for prefill in group], requests)
+        self.batch = requests
         features, state = self._forward(ids, state, requests)
         if wanted := _within(requests[0].logit_positions, start, stop):
             parts = [features[:, run] for run in runs([position - start for position in wanted])]
@@ -291,6 +294,7 @@ class Engine(ABC, Generic[R, S]):
             self._sampler.advance(ids)
         else:
             rows, state, ids = self._regroup(staying, joining)
+        self.batch = rows
         logits, state = self._step(ids, state)
         return _Step(rows, state, logits, self._sampler(logits))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ class BeamSearch:
 
     def __init__(self, width: int, extend: Callable[[Hypothesis, int, float], Hypothesis]) -> None:
         self.open = [Hypothesis()]
+        self._closest = math.inf
         self._width, self._extend = width, extend
         self._finished: list[Hypothesis] = []
 
@@ -32,7 +34,7 @@ class BeamSearch:
             if logprob > -math.inf
         )
         parents, grown = [], []
-        for _, parent, token, logprob in choices:
+        for rank, (_, parent, token, logprob) in enumerate(choices):
             hypothesis = self._extend(self.open[parent], token, logprob)
             if not hypothesis.finished:
                 parents.append(parent)
@@ -40,6 +42,8 @@ class BeamSearch:
             elif len(self._finished) < self._width:
                 self._finished.append(hypothesis)
             if len(grown) == self._width:
+                near = [cost for cost, *_ in choices[max(rank - 1, 0) : rank + 2]]
+                self._closest = min([self._closest, *(b - a for a, b in pairwise(near))])
                 break
         if len(self._finished) == self._width:
             parents, grown = [], []
@@ -48,7 +52,16 @@ class BeamSearch:
 
     def best(self) -> Hypothesis:
         """By log-probability a token. A loop is probable, so it wins only if all are loops."""
-        candidates = (self._finished + self.open)[: self._width]
-        return max(
-            candidates, key=lambda one: (not one.looped, one.logprob / max(len(one.tokens), 1))
-        )
+        return max(self._candidates(), key=lambda one: (not one.looped, _mean_logprob(one)))
+
+    def closest_call(self) -> float:
+        """The least change in a hypothesis's log-probability that could have altered the search."""
+        means = sorted(map(_mean_logprob, self._candidates()))
+        return min([self._closest, *(b - a for a, b in pairwise(means[-2:]))])
+
+    def _candidates(self) -> list[Hypothesis]:
+        return (self._finished + self.open)[: self._width]
+
+
+def _mean_logprob(hypothesis: Hypothesis) -> float:
+    return hypothesis.logprob / max(len(hypothesis.tokens), 1)

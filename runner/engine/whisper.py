@@ -68,7 +68,7 @@ class DecodingRequest(WhisperRequest):
         self.rows = beam_size
         self.hypothesis = Hypothesis()  # the best so far
         self._extend = partial(Hypothesis.extended, eot=eot, cut_loops=cut_loops)
-        self._beams = BeamSearch(beam_size, self._extend)
+        self.beams = BeamSearch(beam_size, self._extend)
         self._steps = 0
 
     def accept(self, token: int, logprob: float | None) -> None:
@@ -79,12 +79,12 @@ class DecodingRequest(WhisperRequest):
         super().accept(token, logprob)
 
     def search(self, xp: Any, logits: Any) -> list[tuple[int, int]]:
-        parents = self._beams.step(xp, logits)
-        self.hypothesis = self._beams.best()
+        parents = self.beams.step(xp, logits)
+        self.hypothesis = self.beams.best()
         self._steps += 1
         if not parents or self._steps == self.max_tokens:
             self.finish("length" if parents else "stop")
-        choices = list(zip(parents, (one.tokens[-1] for one in self._beams.open), strict=True))
+        choices = list(zip(parents, (one.tokens[-1] for one in self.beams.open), strict=True))
         return choices + choices[:1] * (self.rows - len(choices))  # spare rows idle
 
 
