@@ -216,8 +216,8 @@ def test_eight_uploads_share_a_batch_and_each_gets_its_own_text(whisper, monkeyp
     alone = ["".join(s.text for s in whisper.transcribe(io.BytesIO(f))).lstrip() for f in files]
     with serving(whisper=whisper) as server, ThreadPoolExecutor(8) as pool:
         engine, sizes, held = server.worker._scheduler.engine, [], []
-        logits, submit = engine._logits, server.worker.submit
-        monkeypatch.setattr(engine, "_logits", lambda x: sizes.append(len(x)) or logits(x))
+        step, submit = engine._step, server.worker.submit
+        monkeypatch.setattr(engine, "_step", lambda x, s: sizes.append(len(x)) or step(x, s))
         monkeypatch.setattr(server.worker, "submit", held.append)
         answers = [pool.submit(transcribe, server, file) for file in files]
         while len(held) < 8:
