@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
 import sys
 import traceback
 from typing import TextIO
 
 from runner.errors import OutputError, RunnerError
+
+_KEYWORD = re.compile(r"`([a-z_]+)='?([\w.-]*)'?`")
 
 
 class ClosedPipe(BaseException):
@@ -52,15 +55,26 @@ def note(text: str, quiet: bool) -> None:
         _tell(text)
 
 
+def as_flags(message: str) -> str:
+    """A message of the library, with each keyword that it names spelled as a flag."""
+
+    def flag(keyword: re.Match[str]) -> str:
+        name, value = keyword[1].replace("_", "-"), keyword[2]
+        spellings = {"": f"--{name}", "True": f"--{name}", "False": f"--no-{name}"}
+        return spellings.get(value, f"--{name} {value}")
+
+    return _KEYWORD.sub(flag, message)
+
+
 def warn(text: str) -> None:
-    _tell(f"warning: {text}")
+    _tell(f"warning: {as_flags(text)}")
 
 
 def report(error: Exception, subject: str | None = None) -> None:
     if os.environ.get("RUNNER_DEBUG") == "1":
         _tell("".join(traceback.format_exception(error)).rstrip())
     if isinstance(error, RunnerError):
-        text = str(error)
+        text = as_flags(str(error))
     elif isinstance(error, MemoryError):
         text = "out of memory; try a smaller model, batch or --precision"
     else:

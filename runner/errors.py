@@ -1,4 +1,8 @@
-"""What runner raises. A message is a line or two that names the cause and the way out."""
+"""What runner raises. A message is a line or two that names the cause and the way out.
+
+It names an option as a keyword in backquotes: `track=N`, `channel='each'` or `offline=True`.
+The command shows that as its flag.
+"""
 
 
 class RunnerError(Exception):

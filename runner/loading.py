@@ -32,7 +32,8 @@ def _check_memory(checkpoint: Checkpoint, backend: Backend) -> None:
         return
     needed = weights * _bytes_a_weight(checkpoint.tensors, shapes, backend)
     if needed > memory:
-        smaller = "" if backend.bits == 4 else f", or --precision int{4 if backend.bits else 8}"
+        bits = 4 if backend.bits else 8
+        smaller = "" if backend.bits == 4 else f", or `precision='int{bits}'`"
         raise BackendError(
             f"{checkpoint.name} needs about {needed / 1e9:.3g} GB on {backend.name}, which has "
             f"{memory / 1e9:.3g} GB. Try a smaller model, another backend{smaller}."

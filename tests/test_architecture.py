@@ -7,6 +7,7 @@ from graphlib import TopologicalSorter
 import pytest
 
 from runner.backends import BACKENDS
+from runner.cli import COMMANDS, group
 from support import ROOT
 
 # A folder may import from itself and from those after it.
@@ -86,6 +87,30 @@ def test_model_code_never_asks_about_the_device():
     )
     assert asking.search("if self.backend.runs_ahead:")
     assert [path for path in ROOT.glob("models/**/*.py") if asking.search(path.read_text())] == []
+
+
+def strings_in(source):
+    """Each string that is not a docstring."""
+    nodes = list(ast.walk(ast.parse(source)))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    for node in nodes:
+        if isinstance(node, ast.Constant) and node not in docstrings:
+            yield str(node.value)
+
+
+def test_the_library_names_no_flag_of_the_command():
+    """Except in the options' help, and in the folders that only a command can reach."""
+    commands = (group.get_command(None, name) for name in COMMANDS)
+    flags = {flag for command in commands for option in command.params for flag in option.opts}
+    exempt = re.compile(r"runner\.(cli|jobs|server|diagnostics)\b|.*\.options$")
+    named = {
+        (module_of(path), flag)
+        for path in SOURCES
+        for text in strings_in(path.read_text())
+        for flag in flags.intersection(re.findall(r"--[a-z-]+", text))
+    }
+    assert ("runner.jobs.plan", "--output-dir") in named
+    assert {each for each in named if not exempt.match(each[0])} == set()
 
 
 def test_help_loads_nothing_heavy(tmp_path):

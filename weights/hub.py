@@ -117,5 +117,5 @@ def _text(path: Path) -> str:
 
 def _require_online(what: str, offline: bool) -> None:
     if is_offline(offline):
-        cause = "--offline" if offline else "HF_HUB_OFFLINE"
+        cause = "`offline=True`" if offline else "HF_HUB_OFFLINE"
         raise ModelError(f"{what} is not downloaded yet; run once without {cause}")

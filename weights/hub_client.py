@@ -108,7 +108,7 @@ def _describe_error(error: BaseException) -> str:
         case errors.GatedRepoError():
             return f"the repo is gated. Accept its terms on the Hub, then {log_in}."
         case errors.RevisionNotFoundError():
-            return "the repo has no such revision. Check --revision."
+            return "the repo has no such revision."
         case errors.RepositoryNotFoundError():
             return f"the Hub has no such repo. Check the name; for a private one, {log_in}."
         case errors.HfHubHTTPError() if error.response.status_code in (401, 403):

@@ -77,7 +77,7 @@ def open_rwkv(model: str | Path, revision: str | None = None, offline: bool = Fa
     except ModelError as error:
         if SHORT_NAMES["rwkv"].get(name, name) != DEFAULT_RWKV:
             raise
-        raise ModelError(f"{error}\n`--model demo` is a toy that needs no download.") from error
+        raise ModelError(f"{error}\n`model='demo'` is a toy that needs no download.") from error
     return as_rwkv(published)
 
 
@@ -114,7 +114,7 @@ def neox_tokenizer(offline: bool = False) -> Path:
         return hub.fetch_any(_NEOX_REPOS, "tokenizer.json", offline)
     except ModelError as error:
         raise ModelError(
-            f"{error}\nThat repo has the NeoX tokenizer; --tokenizer PATH takes a copy of it."
+            f"{error}\nThat repo has the NeoX tokenizer; `tokenizer=PATH` takes a copy of it."
         ) from error
 
 
@@ -135,7 +135,7 @@ def _refuse_unsupported(published: Published) -> None:
     if published.family == "whisper":
         return
     if names and all(name.endswith("time_state") for name in names):
-        raise published.refusal("is an initial state, not a model; give it as --load-state")
+        raise published.refusal("is an initial state, not a model; load it as a state")
     if "_strategy" in published.config:
         raise published.refusal(
             "is already converted by the rwkv package (it has a _strategy); use the original .pth"

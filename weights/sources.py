@@ -1,4 +1,4 @@
-"""Resolves `--model` to the files of one checkpoint."""
+"""Resolves a model's name to the files of one checkpoint."""
 
 import difflib
 import os
@@ -68,7 +68,7 @@ def locate(model: str, revision: str | None, offline: bool, family: Family | Non
     path = os.path.expanduser(target)  # noqa: PTH111 (pathlib's forms raise on odd names)
     if os.path.exists(path):  # noqa: PTH110
         if revision is not None:
-            raise UsageError(f"--revision is for Hub repos, and {model} is on this machine")
+            raise UsageError(f"`revision=` is for Hub repos, and {model} is on this machine")
         return _on_disk(model, Path(path))
     repo, _, file = target.partition(":")
     if hub.REPO_ID.fullmatch(repo) and not repo.endswith(SUFFIXES):
@@ -132,7 +132,7 @@ def _only(name: str, found: list[str], prefix: str) -> str:
         )
     if len(found) > 1:
         raise ModelError(
-            f"{name} holds {len(found)} checkpoints; give one as --model:{_listing(found, prefix)}"
+            f"{name} holds {len(found)} checkpoints; name one of them:{_listing(found, prefix)}"
         )
     return found[0]
 

@@ -156,7 +156,7 @@ def read_tokenizer(path: Path) -> Tokenizer:
     except OSError as error:
         raise ModelError(
             f"cannot read the tokenizer {path}: {error.strerror}\n"
-            f"--tokenizer takes {', '.join(STANDARD_SIZES)} or a vocabulary file."
+            f"`tokenizer=` takes {', '.join(STANDARD_SIZES)} or a vocabulary file."
         ) from error
     try:
         if len(data) > MAX_FILE_BYTES:
@@ -179,11 +179,13 @@ def tokenizer_for(
         return choose_tokenizer(rows, asked, None, offline)
     if checkpoint.unused_vocabularies:
         name = checkpoint.unused_vocabularies[0]
-        text = f"{name} lies beside the model and is not used; if it is its own, give --tokenizer"
+        text = f"{name} lies beside the model, and is not used without `tokenizer=PATH`"
         warnings.warn(text, RunnerWarning, stacklevel=1)
     if pieces := checkpoint.vocabulary:
         if len(pieces) > rows or max(map(len, pieces)) > MAX_TOKEN_BYTES:
-            raise ModelError(f"the vocabulary in {checkpoint.name} is damaged; give --tokenizer")
+            raise ModelError(
+                f"{checkpoint.name} has a damaged vocabulary; give `tokenizer=PATH`"
+            )
         tokenizer: Tokenizer = WorldTokenizer(pieces)
     else:
         tokenizer = choose_tokenizer(rows, None, checkpoint.tokenizer, offline)
@@ -206,7 +208,7 @@ def choose_tokenizer(
     usual = next((name for name, size in STANDARD_SIZES.items() if _fits(size, rows)), None)
     choice = asked or found or usual
     if choice is None:
-        raise ModelError(f"no known tokenizer has the model's {rows} tokens; pass --tokenizer PATH")
+        raise ModelError(f"no known tokenizer has the model's {rows} tokens; give `tokenizer=PATH`")
     if isinstance(choice, str) and choice in STANDARD_SIZES:
         size = STANDARD_SIZES[choice]
         if _fits(size, rows):
@@ -217,9 +219,9 @@ def choose_tokenizer(
             return tokenizer
     mismatch = f"the tokenizer {choice} has {size} tokens but the model has {rows}"
     if usual is None:
-        raise ModelError(f"{mismatch}; pass the model's own with --tokenizer PATH")
+        raise ModelError(f"{mismatch}; give the model's own as `tokenizer=PATH`")
     if asked:
-        raise ModelError(f"{mismatch}; use --tokenizer {usual}")
+        raise ModelError(f"{mismatch}; use `tokenizer='{usual}'`")
     warnings.warn(f"{mismatch}; using the {usual} tokenizer", RunnerWarning, stacklevel=1)
     return _standard(usual, offline)
 

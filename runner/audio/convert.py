@@ -56,7 +56,7 @@ class Converter:
         """Say so, if the mix holds voices that would be better heard apart."""
         if found := bool(self._downmix and self._downmix.has_separate_voices()):
             self._notes.say(
-                "seems to have a voice on each channel; --channel each transcribes them apart"
+                "seems to have a voice on each channel; `channel='each'` transcribes them apart"
             )
         return found
 

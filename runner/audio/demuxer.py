@@ -92,7 +92,7 @@ class Demuxer:
             self._callbacks.check()
             raise Undecodable(
                 "it is not audio or video in a known format, or its header is damaged"
-                + ("; headerless PCM needs --raw-rate" if self._stream.size is None else "")
+                + ("; headerless PCM needs `raw_rate=HZ`" if self._stream.size is None else "")
             ) from error
         return container
 

@@ -248,5 +248,5 @@ def _other_tracks(decoder: Decoder) -> str:
     others = ", ".join(names[:_MAX_NAMED_TRACKS]) + " and more" * (len(names) > _MAX_NAMED_TRACKS)
     return (
         f"has {len(decoder.tracks)} audio tracks: using track {heard}, and not {others}; "
-        "choose with --track"
+        "choose with `track=N`"
     )

@@ -86,7 +86,7 @@ def _choose(part: Part, options: AudioOptions) -> Decoder:
     layout = pcm.wav_layout(part)
     if options.raw_rate is not None:
         if layout or _HAS_HEADER.match(part.peek(8)):
-            raise Undecodable("it has its own header; leave out --raw-rate")
+            raise Undecodable("it has its own header; leave out `raw_rate=`")
         layout = pcm.Layout(options.raw_rate)
     if layout and layout.is_plain:
         return pcm.PcmDecoder(part, layout)

@@ -42,7 +42,7 @@ def ray_session(address: str, cpus: int | None, gpus: int | None) -> Iterator[No
             import ray
         except ImportError as error:
             raise BackendError(
-                "--ray needs the optional Ray package.\n"
+                "--ray needs the optional Ray package, which runs on Python 3.11 to 3.14.\n"
                 f"In your clone of runner, run: {sys.executable} -m pip install '.[ray]'"
             ) from error
         if address == "local":

@@ -60,7 +60,7 @@ class ChatStyle:
     def prompt(self, turns: Sequence[Turn], think: bool, past: str) -> ChatPrompt:
         """What asks for the next reply. `past` is the end of what was already read."""
         if think and not self.thinks:
-            raise UsageError("only RWKV-7 G1 models can think; leave out think")
+            raise UsageError("only RWKV-7 G1 models can think; leave out `think=True`")
         if turns[-1]["role"] == "assistant":
             begun = turns[-1]["content"]
             text = self._render([*turns[:-1], _marked("assistant")], False).partition(_MARK)[0]

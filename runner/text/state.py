@@ -83,7 +83,7 @@ def read_state(path: str | os.PathLike[str]) -> RwkvState:
     except (RunnerError, OSError) as error:
         raise InputError(f"cannot load the state: {error}") from error
     if metadata.get("format") != FORMAT:
-        raise InputError(f"{path} is not a state; --save-state writes one")
+        raise InputError(f"{path} is not a saved state")
     if metadata.get("version") != str(VERSION):
         raise InputError(
             f"{path} is a state of version {metadata.get('version')}, and this runner reads "

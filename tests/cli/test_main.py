@@ -1,5 +1,6 @@
 import json
 import os
+import warnings
 
 import pytest
 
@@ -55,6 +56,26 @@ def test_what_a_backend_cannot_honour_is_refused(cli, options, cause):
     code, out, err = cli(*DEMO, "--backend", "cpu", *options)
     assert (code, out) == (2, "")
     assert cause in err
+
+
+@pytest.mark.parametrize(
+    ("keyword", "flag"),
+    [
+        ("`raw_rate=HZ`", "--raw-rate HZ"),
+        ("`channel='each'`", "--channel each"),
+        ("`revision=`", "--revision"),
+        ("`offline=True`", "--offline"),
+        ("`vad=False`", "--no-vad"),
+        ("`runner models`", "`runner models`"),
+    ],
+)
+def test_a_keyword_in_an_error_or_a_warning_is_shown_as_its_flag(cli, monkeypatch, keyword, flag):
+    def complain():
+        warnings.warn(f"try {keyword}", runner.RunnerWarning, stacklevel=1)
+        raise runner.InputError(f"give {keyword}.")
+
+    monkeypatch.setattr(runner, "list_backends", complain)
+    assert cli("backends").err == f"warning: try {flag}\nerror: give {flag}.\n"
 
 
 def test_a_traceback_shows_only_when_asked_for(cli, monkeypatch):

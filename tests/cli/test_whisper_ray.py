@@ -153,7 +153,7 @@ def test_a_restarted_worker_goes_on_from_the_window_it_is_asked_for(scripted):
 def test_a_missing_extra_says_how_to_install_it(cli, scripted, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     code, _, err = cli("whisper", record("a.wav", 1), "--output-dir", "out", "--ray", "local")
-    assert (code, "pip install '.[ray]'" in err) == (1, True)
+    assert (code, "pip install '.[ray]'" in err, "Python 3.11 to 3.14" in err) == (1, True, True)
 
 
 def test_a_wrong_address_fails_at_once(cli, scripted):

@@ -99,7 +99,7 @@ def test_the_same_model_in_another_precision_takes_its_state(stored):
     ("change", "cause"),
     [
         ({"version": "2"}, "version 2.*upgrade"),
-        ({"format": "pt"}, "not a state"),
+        ({"format": "pt"}, "not a saved state"),
         ({"position": "3"}, "damaged"),
         ({"history": np.array([], np.int32)}, "damaged"),
         ({"history": np.array([999], np.int32)}, "another model"),

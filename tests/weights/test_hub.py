@@ -91,7 +91,7 @@ def test_the_cache_is_shared_with_other_tools(hub):
 
 
 def test_a_cold_cache_offline_is_a_one_line_error(hub, monkeypatch):
-    with pytest.raises(ModelError, match=r"^acme/model is not downloaded yet; .* --offline$"):
+    with pytest.raises(ModelError, match=r"^acme/model is not downloaded yet; .* `offline=True`$"):
         open_rwkv(REPO, offline=True)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ModelError, match="HF_HUB_OFFLINE"):
@@ -218,7 +218,7 @@ def test_a_missing_repo_a_missing_revision_and_a_gated_repo_have_different_error
 @pytest.mark.parametrize("model", [DEFAULT_RWKV, "rwkv7-0.4b"])
 def test_when_the_default_cannot_be_fetched_the_error_gives_the_cause_and_mentions_demo(hub, model):
     hub.fail(403)
-    with pytest.raises(ModelError, match=r"HTTP 403.*\n.*--model demo"):
+    with pytest.raises(ModelError, match=r"HTTP 403.*\n.*model='demo'"):
         open_rwkv(model)
 
 

@@ -174,7 +174,7 @@ def test_a_lone_file_ignores_another_models_files_beside_it(tmp_path):
 
 
 def test_the_neox_tokenizer_is_fetched_alone_and_once(hub):
-    with pytest.raises(ModelError, match="--tokenizer PATH"):
+    with pytest.raises(ModelError, match="`tokenizer=PATH`"):
         neox_tokenizer(offline=True)
     hub.publish("RWKV/rwkv-4-169m-pile", {"tokenizer.json": b"{}", "pytorch_model.bin": b"big"})
     assert neox_tokenizer() == neox_tokenizer(offline=True)

@@ -148,7 +148,7 @@ def test_neox_is_fetched_once_and_streams_bytes(hub):
 def test_the_tokenizer_is_chosen_from_the_vocabulary_size():
     assert isinstance(choose_tokenizer(65536, None, None), WorldTokenizer)
     assert isinstance(choose_tokenizer(256, None, None), ByteTokenizer)
-    with pytest.raises(runner.ModelError, match="--tokenizer PATH"):
+    with pytest.raises(runner.ModelError, match="`tokenizer=PATH`"):
         choose_tokenizer(20096, None, None)
 
 
@@ -157,7 +157,7 @@ def test_the_tokenizer_is_chosen_from_the_vocabulary_size():
     [(65536, "neox", "world"), (65536, "bytes", "world"), (50304, "world", "neox")],
 )
 def test_a_tokenizer_that_does_not_fit_is_refused(rows, asked, advice):
-    with pytest.raises(runner.ModelError, match=f"use --tokenizer {advice}"):
+    with pytest.raises(runner.ModelError, match=f"use `tokenizer='{advice}'`"):
         choose_tokenizer(rows, asked, None)
 
 
@@ -166,7 +166,7 @@ def test_a_world_model_never_uses_a_neox_file_that_lies_beside_it(tmp_path):
     path.write_text(json.dumps(neox_document()))
     with pytest.warns(runner.RunnerWarning, match="50277 tokens but the model has 65536"):
         assert isinstance(choose_tokenizer(65536, None, path), WorldTokenizer)
-    with pytest.raises(runner.ModelError, match="use --tokenizer world"):
+    with pytest.raises(runner.ModelError, match="use `tokenizer='world'`"):
         choose_tokenizer(65536, path, None)
 
 

@@ -69,7 +69,7 @@ def test_tones_above_8_khz_do_not_fold_into_speech():
 def test_raw_pcm_is_read_at_the_given_rate():
     wanted = read(io.BytesIO(wav(chirp(rate=8000), 8000)))
     np.testing.assert_array_equal(read(Trickle(pcm(chirp(rate=8000))), raw_rate=8000), wanted)
-    with pytest.raises(runner.InputError, match="leave out --raw-rate"):
+    with pytest.raises(runner.InputError, match="leave out `raw_rate=`"):
         read(HELLO, raw_rate=16000)
 
 
