@@ -4,9 +4,9 @@ Sequences are (batch, time, width) and may have any strides.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import ml_dtypes
 import mlx.core as mx
@@ -33,6 +33,7 @@ from runner.errors import UsageError
 from runner.weights.quantize import Quantized, Tensor, can_quantize, dense, quantize
 
 FLOAT32 = "float32"  # the arithmetic that rounds nothing further, in whatever order it sums
+Value = TypeVar("Value")
 
 ACTIVATIONS: dict[Activation, Callable[[mx.array], mx.array]] = {
     "none": lambda x: x,
@@ -137,6 +138,10 @@ class Backend(ABC):
         no harm. Results are sure to have only `len`, `shape`, `tolist`, and indexing by row.
         """
         return QueuedStep(function) if self.runs_ahead else Step(function)
+
+    def lend(self, owner: object, key: Hashable, make: Callable[[], Value]) -> Value:
+        """Caches from `make`, for as long as `owner` lives. They may be an earlier owner's."""
+        return make()
 
     def for_sampling(self, logits: mx.array) -> Any:
         """float32 logits as an `xp` array: NumPy's on a CPU, where stock MLX is not vectorised."""

@@ -108,8 +108,15 @@ class WhisperEngine(Engine[WhisperRequest, _State]):
         self._encoder, self._decoder = network.encoder, network.decoder
         self._items: dict[EncodedWindow, int] = {}  # each window's place in `_audio`
         self._lanes: dict[WhisperRequest, list[int]] = {}  # each row's own run of `_cache`'s slots
-        self._audio: list[KeysValues] = []  # each block's
-        self._cache: list[KvCache] = []
+        self._shared: tuple[list[KvCache], list[KeysValues]] = [], []  # each block's
+
+    @property
+    def _cache(self) -> list[KvCache]:
+        return self._shared[0]
+
+    @property
+    def _audio(self) -> list[KeysValues]:
+        return self._shared[1]
 
     @property
     def audio_bytes(self) -> int:
@@ -146,16 +153,20 @@ class WhisperEngine(Engine[WhisperRequest, _State]):
         free = sorted(set(range(self.windows)) - set(self._items.values()))
         new = new[: len(free) if self.lockstep or self.backend.runs_ahead else min(len(free), size)]
         if new and not self._audio:
-            self._audio = self._decoder.new_audio(self.windows)
-            self._cache = self._decoder.new_cache(self.capacity)
-        del free[len(new) :]
-        for first in range(0, len(new), size):
-            windows, items = new[first : first + size], free[first : first + size]
-            features = self._encoder(np.stack([window.mel for window in windows]))
-            self._audio = self._decoder.store_audio(self._audio, items, features)
+            key = self._decoder.step, self.windows, self.capacity
+            self._shared = self.backend.lend(self, key, self._new_caches)
+        # A GPU is given every pass before it is waited for.
+        passes = [new[first : first + size] for first in range(0, len(new), size)]
+        encoded = [self._encoder(np.stack([each.mel for each in windows])) for windows in passes]
+        for windows, features in zip(passes, encoded, strict=True):
+            items, free = free[: len(windows)], free[len(windows) :]
+            self._shared = self._cache, self._decoder.store_audio(self._audio, items, features)
             for row, (window, item) in enumerate(zip(windows, items, strict=True)):
                 self._items[window], window.features = item, features[row : row + 1]
         self.encode_s += time.perf_counter() - began
+
+    def _new_caches(self) -> tuple[list[KvCache], list[KeysValues]]:
+        return self._decoder.new_cache(self.capacity), self._decoder.new_audio(self.windows)
 
     def _gather(self, parts: Sequence[Rows[_State]], requests: Sequence[WhisperRequest]) -> _State:
         slots = np.concatenate([state.placement.slots[list(rows)] for state, rows in parts])
@@ -176,17 +187,18 @@ class WhisperEngine(Engine[WhisperRequest, _State]):
     def _forward(
         self, ids: Any, state: _State, requests: Iterable[WhisperRequest]
     ) -> tuple[mx.array, _State]:
-        x, self._cache, queries = self._decoder(
+        x, cache, queries = self._decoder(
             ids, state.lengths, state.placement, self._cache, self._audio
         )
+        self._shared = cache, self._audio
         for row, request in enumerate(requests):
             if request.queries is not None:
                 request.queries.append([part[row : row + 1] for part in queries])
         return x, replace(state, lengths=state.lengths + np.int32(ids.shape[1]))
 
     def _step(self, ids: Any, state: _State) -> tuple[Any, _State]:
-        rows, shared = (ids, state.lengths, state.placement), (self._cache, self._audio)
-        logits, (self._cache, self._audio) = self._network_step(rows, shared)
+        rows = ids, state.lengths, state.placement
+        logits, self._shared = self._network_step(rows, self._shared)
         return logits, _State(state.placement, state.lengths + np.int32(1))
 
     def _logits(self, features: mx.array) -> mx.array:
@@ -198,4 +210,4 @@ class WhisperEngine(Engine[WhisperRequest, _State]):
     def _recover(self) -> None:
         """The caches may be half written, so the windows are encoded again when next needed."""
         super()._recover()
-        self._items, self._audio, self._cache = {}, [], []
+        self._items, self._shared = {}, ([], [])
