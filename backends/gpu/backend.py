@@ -14,7 +14,7 @@ from runner.backends.base import FLOAT32
 from runner.backends.gpu import recording
 from runner.backends.gpu.checks import CHECKS, Check, describe, find_fault
 from runner.backends.gpu.kernels import attention, linear, rows, wkv
-from runner.backends.gpu.launch import Launch, Program, count_rows
+from runner.backends.gpu.launch import TICKET, Launch, Program, count_rows
 from runner.backends.gpu.stock import Stock
 from runner.backends.types import (
     KeysValues,
@@ -57,8 +57,8 @@ class Gpu(Stock):
         return f"{self.name} {kernels} ({self.find_device()}, MLX {version('mlx')})"
 
     @abstractmethod
-    def build(self, launch: Launch, program: Program) -> None:
-        """Compile the launch's program. Raises RuntimeError if this GPU cannot run it."""
+    def build(self, program: Program, launch: Launch | None) -> None:
+        """Raises RuntimeError if this GPU cannot run it. A replayed one comes with no launch."""
 
     @abstractmethod
     def launch(self, launch: Launch) -> list[mx.array]:
@@ -70,9 +70,11 @@ class Gpu(Stock):
         """The launch's outputs, or none if its kernel is wrong here or its program cannot run."""
         recorder = recording.current()
         program = launch.program(aligned=recorder is not None)
-        if not (self.checking or (self.works(launch.kernel) and self._builds(launch, program))):
+        if not (self.checking or self.works(launch.kernel)):
             return []
-        return recorder.launch(launch, program) if recorder else self.launch(launch)
+        if recorder:  # its programs are built together, once the step has been traced
+            return recorder.launch(launch, program)
+        return self.launch(launch) if self.checking or self.builds(program, launch) else []
 
     def works(self, kernel: str) -> bool:
         """Whether the kernel agrees with its plain definition on a small problem. Tried once."""
@@ -84,14 +86,15 @@ class Gpu(Stock):
                 self._judge(check, kernel, find_fault(check, trusting))
         return self.uses_kernels and self._verdicts[check]
 
-    def _builds(self, launch: Launch, program: Program) -> bool:
+    def builds(self, program: Program, launch: Launch | None = None) -> bool:
+        """Whether it compiles here. Tried once."""
         if program not in self._verdicts:
             try:
-                self.build(launch, program)
-                self._judge(program, launch.kernel, None)
+                self.build(program, launch)
+                self._judge(program, program.kernel, None)
             except RuntimeError as error:
                 self._judge(
-                    program, launch.kernel, f"did not build for one use ({describe(error)})"
+                    program, program.kernel, f"did not build for one use ({describe(error)})"
                 )
         return self._verdicts[program]
 
@@ -224,7 +227,7 @@ class Gpu(Stock):
         return (found[:-1], found[-1]) if found else super().token_shift(x, previous, mixes)
 
     def sample(self, logits: Any, options: Any, logprobs: bool) -> tuple[Any, Any | None]:
-        found = self.run(rows.sample(logits, options, self.max_threads))
+        found = self.run(rows.sample(logits, options, logprobs, self.max_threads))
         if not found:
             return super().sample(logits, options, logprobs)
         return found[0], found[1] if logprobs else None
@@ -253,7 +256,7 @@ class Gpu(Stock):
         MLX cannot see that write. So each launch takes the last one's ticket and gives a new
         one, which puts them in order.
         """
-        return KvCache(self.allocate((slots, 2, width)), mx.zeros(8, mx.int32))
+        return KvCache(self.allocate((slots, 2, width)), mx.zeros(8, TICKET))
 
     def cached_attention(
         self,

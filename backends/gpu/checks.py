@@ -20,7 +20,7 @@ from runner.backends.types import (
 
 HEADS, HEAD_SIZE = 2, 64
 WIDTH = HEADS * HEAD_SIZE
-SEQUENCE = (2, 35, WIDTH)  # more rows than our products take, and more tokens than a tile
+SEQUENCE = (2, 19, WIDTH)  # more tokens than a tile
 # Of the largest value. These catch a broken kernel; the test suite measures rounding.
 TOLERANCES = {mx.float32: 1e-4, mx.float16: 5e-3, mx.bfloat16: 4e-2}
 
@@ -35,7 +35,7 @@ class _Reference(Backend):
         return host.processor_name()
 
 
-class _Problem:
+class Problem:
     """Each method runs a kernel on inputs that are the same for every backend."""
 
     def __init__(self, backend: Backend) -> None:
@@ -75,7 +75,7 @@ class _Problem:
         return [self.backend.sparse_linear(x, projection, residual=self.draw(2, 32))]
 
     def epilogue(self) -> Sequence[mx.array]:
-        x, extra = self.draw(*SEQUENCE), self.draw(*SEQUENCE[:2], 21)
+        x, extra = self.draw(1100, WIDTH), self.draw(1100, 21)  # more rows than our products take
         return [self.backend.linear(x, self.projection("relu2"), extra, extra)]
 
     def layer_norm(self) -> Sequence[mx.array]:
@@ -94,6 +94,11 @@ class _Problem:
                 queries, keys, values, HEADS, cache, slots, mx.array([start] * 2)
             )
         return [attended, answers]
+
+    def attention_of_many_queries(self) -> Sequence[mx.array]:
+        queries, keys, values = (self.draw(2, length, WIDTH) for length in (150, 200, 200))
+        source = self.backend.keys_values(keys, values, HEADS)
+        return [self.backend.attention(queries * 4, source)]
 
     def token_shift(self) -> Sequence[mx.array]:
         mixes = [self.draw(WIDTH), self.draw(*SEQUENCE)]
@@ -129,29 +134,31 @@ class _Problem:
         return [*expanded, *self.wkv_sequence((2, 1, WIDTH))]
 
 
-Check = Callable[[_Problem], Sequence[mx.array]]
+Check = Callable[[Problem], Sequence[mx.array]]
 # For each kernel, a problem that launches it.
 CHECKS: dict[str, Check] = {
-    "attention": _Problem.attention,
-    "embed": _Problem.embed,
-    "epilogue": _Problem.epilogue,
-    "gemv": _Problem.shifted_linears,
-    "head_norm": _Problem.wkv_sequence,
-    "layer_norm": _Problem.layer_norm,
-    "mma_linear": _Problem.linear_of_few_rows,
-    "sample": _Problem.sample,
-    "sparse_linear": _Problem.sparse_linear,
-    "store_items": _Problem.attention,
-    "token_shift": _Problem.token_shift,
-    "wkv4": _Problem.wkv4,
-    "wkv_scan": _Problem.wkv_sequence,
-    "wkv_step": _Problem.wkv_token,
+    "attention": Problem.attention,
+    "dequantize": Problem.epilogue,
+    "embed": Problem.embed,
+    "epilogue": Problem.epilogue,
+    "flash_attention": Problem.attention_of_many_queries,
+    "gemv": Problem.shifted_linears,
+    "head_norm": Problem.wkv_sequence,
+    "layer_norm": Problem.layer_norm,
+    "mma_linear": Problem.linear_of_few_rows,
+    "sample": Problem.sample,
+    "sparse_linear": Problem.sparse_linear,
+    "store_items": Problem.attention,
+    "token_shift": Problem.token_shift,
+    "wkv4": Problem.wkv4,
+    "wkv_scan": Problem.wkv_sequence,
+    "wkv_step": Problem.wkv_token,
 }
 
 
 def _solve(check: Check, backend: Backend) -> list[np.ndarray]:
     with backend.active():
-        return [np.array(part.astype(mx.float32)) for part in check(_Problem(backend))]
+        return [np.array(part.astype(mx.float32)) for part in check(Problem(backend))]
 
 
 def find_fault(check: Check, backend: Backend) -> str | None:

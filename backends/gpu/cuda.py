@@ -2,7 +2,9 @@
 
 import os
 import sys
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Collection, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
@@ -10,19 +12,21 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from runner.backends.base import Value
 from runner.backends.gpu import cublas, nvrtc, recording
 from runner.backends.gpu.backend import Gpu
 from runner.backends.gpu.driver import driver
 from runner.backends.gpu.kernels import attention, linear
 from runner.backends.gpu.launch import Launch, Program, count_rows
 from runner.backends.gpu.replay import ReplayedStep, Replayer
-from runner.backends.gpu.slots import Device
+from runner.backends.gpu.slots import Device, Pool
 from runner.backends.gpu.stock import GpuMatrix
 from runner.backends.step import Step, StepFunction
-from runner.backends.types import KeysValues, Matrix, Projection
+from runner.backends.types import Function, KeysValues, Matrix, Projection
 from runner.errors import BackendError
 
-MAX_MMA_ROWS = 32  # cuBLAS is faster for more
+# Rows that our tensor-core kernel takes. cuBLAS is faster for more.
+MAX_MMA_ROWS, MAX_QUANTIZED_ROWS, MAX_LOW_RANK_ROWS = 32, 128, 1024
 LOW_RANK = 512  # a matrix with a side this short is too little work for a launch of its own
 MIN_VOCABULARY = 1 << 15  # outputs; no other layer has so many
 
@@ -39,6 +43,7 @@ class Cuda(Gpu):
         # Or MLX raises once it has seen 800 different graphs, as a long-lived process will.
         os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
         super().__init__(precision, threads)
+        self._returned: dict[Hashable, Any] = {}
 
     @classmethod
     def find_device(cls) -> str:
@@ -56,24 +61,46 @@ class Cuda(Gpu):
         return self.dtype != mx.float32 and nvrtc.compute_capability() >= 80
 
     @cached_property
+    def has_warpgroups(self) -> bool:
+        """The tensor cores that flash_attention.h uses."""
+        return self.has_tensor_cores and nvrtc.compute_capability() == 90
+
+    @cached_property
     def driver(self) -> Device:
         return driver()
 
     @cached_property
     def replayer(self) -> Replayer:
-        return Replayer(self.driver)
+        return Replayer(Pool(self.driver, self.buffer_cache_limit()), self._build_all)
 
     # Running
 
-    def build(self, launch: Launch, program: Program) -> None:
+    def build(self, program: Program, launch: Launch | None) -> None:
         nvrtc.machine_code(program)
+
+    def _build_all(self, programs: Collection[Program]) -> bool:
+        with ThreadPoolExecutor(self.threads) as pool:
+            for program in programs:
+                pool.submit(self.build, program, None)  # a failure shows again, below
+        return all([self.builds(program) for program in programs])  # noqa: C419
 
     def launch(self, launch: Launch) -> list[mx.array]:
         return self.driver.launch(launch)
 
+    def compile(self, function: Function) -> Function:
+        # Between stock operations, MLX would compile each run of elementwise ones for 2 s.
+        return super().compile(function) if self.uses_kernels else function
+
     def compile_step(self, function: StepFunction) -> Step:
         step = super().compile_step(function)
         return ReplayedStep(function, self.replayer, step) if self.uses_kernels else step
+
+    def lend(self, owner: object, key: Hashable, make: Callable[[], Value]) -> Value:
+        """Graphs hold the addresses of caches, so the next engine gets the last one's."""
+        value: Value = self._returned.pop(key, None) or make()
+        self._returned.clear()
+        weakref.finalize(owner, self._returned.__setitem__, key, value)
+        return value
 
     def to_device(self, values: NDArray[Any]) -> mx.array:
         if not (values.size and self.uses_kernels):
@@ -115,9 +142,9 @@ class Cuda(Gpu):
     def _suits_mma(self, rows: int, matrix: Matrix) -> bool:
         if not (self.has_tensor_cores and linear.fits(matrix)):
             return False
-        # In a replayed step, cuBLAS is left the large dense matrices alone.
-        ours = matrix.bits is not None or min(matrix.outputs, matrix.inputs) <= LOW_RANK
-        return rows <= MAX_MMA_ROWS or (ours and recording.current() is not None)
+        low_rank = min(matrix.outputs, matrix.inputs) <= LOW_RANK
+        most = MAX_LOW_RANK_ROWS if low_rank else MAX_QUANTIZED_ROWS if matrix.bits else 0
+        return rows <= max(most, MAX_MMA_ROWS)
 
     def linears(
         self, inputs: Sequence[mx.array], projections: Sequence[Projection]
@@ -138,22 +165,46 @@ class Cuda(Gpu):
         self, x: mx.array, projection: Projection, gate: mx.array | None, residual: mx.array | None
     ) -> list[mx.array]:
         matrix, bias, activation = projection
+        if matrix.bits and (expanded := self.run(linear.dequantize(matrix, self.dtype, x))):
+            matrix = GpuMatrix(matrix.outputs, matrix.inputs, (expanded[0],))
         if not (recorder := recording.current()) or matrix.bits:
-            return super().library_linear(x, projection, gate, residual)
+            return super().library_linear(x, projection._replace(matrix=matrix), gate, residual)
         shape = (*x.shape[:-1], matrix.outputs)
-        bare = activation == "none" and bias is None and gate is None
-        adds = bare and residual is not None
-        # Logits are worth their float32.
         dtype = self.dtype if residual is None and matrix.outputs < MIN_VOCABULARY else mx.float32
+        whole = activation == "none" and gate is None  # then cuBLAS does the epilogue too
+        biased, adds = whole and bias is not None, whole and residual is not None
         inputs = [x, matrix.arrays[0]]
-        if adds and residual is not None:
+        if whole and bias is not None:
+            inputs.append(bias.astype(dtype))
+            mx.eval(inputs[-1])  # once, and not at every replay
+        if whole and residual is not None:
             inputs.append(mx.broadcast_to(residual, shape).astype(dtype))
-        work = recording.Gemm(count_rows(x), matrix.outputs, matrix.inputs, self.dtype, dtype, adds)
-        workspace = (cublas.WORKSPACE_BYTES,), mx.uint8
-        product, _ = recorder.add(work, inputs, [(shape, dtype), workspace])
-        if bare:
-            return [product]
-        return self.run(linear.epilogue(product, 1.0, projection, gate, residual, dtype))
+        sizes = count_rows(x), matrix.outputs, matrix.inputs
+        outputs = [(shape, dtype), ((cublas.WORKSPACE_BYTES,), mx.uint8)]
+        y, _ = recorder.add(
+            recording.Gemm(*sizes, self.dtype, dtype, biased, adds), inputs, outputs
+        )
+        return (
+            [y] if whole else self.run(linear.epilogue(y, 1.0, projection, gate, residual, dtype))
+        )
+
+    def attention(
+        self,
+        queries: mx.array,
+        source: KeysValues,
+        items: mx.array | None = None,
+        spans: mx.array | None = None,
+    ) -> mx.array:
+        # Outside a replay, where an input may start at any address, MLX has cuDNN's.
+        plain = items is None and spans is None and source.keys.shape[3] == 64
+        suits = self.has_warpgroups and queries.shape[1] > 64 and queries.size and source.keys.size
+        found = (
+            plain
+            and suits
+            and (recording.current() or self.checking)
+            and self.run(attention.flash_attention(queries.astype(self.dtype), source))
+        )
+        return found[0] if found else super().attention(queries, source, items, spans)
 
     def sparse_linear(
         self,

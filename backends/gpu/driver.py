@@ -1,13 +1,14 @@
 """The few calls of CUDA's driver that replay needs. Graphs run on MLX's own stream."""
 
 import ctypes
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 from functools import cache
 from itertools import cycle
-from typing import Any
+from typing import Any, ClassVar
 
 import mlx.core as mx
 import numpy as np
@@ -45,13 +46,17 @@ class _MlxStream(ctypes.Structure):
     _fields_ = (("index", c_int), ("device", _MlxDevice))
 
 
+_GPU = _MlxDevice(1, 0)
+
+
 @cache
-def _libcuda() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def _libcuda(waits: bool = False) -> ctypes.CDLL:
+    """A call that does not wait keeps the GIL, which threads that read audio are slow to return."""
+    return (ctypes.CDLL if waits else ctypes.PyDLL)("libcuda.so.1")
 
 
-def call(name: str, *arguments: Any) -> None:
-    if code := getattr(_libcuda(), name)(*arguments):
+def call(name: str, *arguments: Any, waits: bool = False) -> None:
+    if code := getattr(_libcuda(waits), name)(*arguments):
         text = ctypes.c_char_p()
         _libcuda().cuGetErrorString(code, byref(text))
         raise BackendError(f"CUDA's {name} failed: {(text.value or b'').decode()} ({code})")
@@ -65,7 +70,7 @@ def _create(name: str, *arguments: Any) -> c_void_p:
 
 @cache
 def _libmlx() -> tuple[Any, Any]:
-    library = ctypes.CDLL(mx.__file__)
+    library = ctypes.PyDLL(mx.__file__)
     default_stream = library["_ZN3mlx4core14default_streamENS0_6DeviceE"]
     command_encoder = library["_ZN3mlx4core2cu19get_command_encoderENS0_6StreamE"]
     default_stream.restype, command_encoder.restype = _MlxStream, ctypes.POINTER(c_void_p)
@@ -78,27 +83,38 @@ def mlx_stream() -> c_void_p:
     Python has no name for it. It is the encoder's second member in the MLX that we are pinned to.
     """
     default_stream, command_encoder = _libmlx()
-    return c_void_p(command_encoder(default_stream(_MlxDevice(1, 0)))[1])
+    return c_void_p(command_encoder(default_stream(_GPU))[1])
 
 
 @cache
 def _function(program: Program) -> c_void_p:
-    module = _create("cuModuleLoadData", nvrtc.machine_code(program))
+    module = c_void_p()
+    call("cuModuleLoadData", byref(module), nvrtc.machine_code(program), waits=True)
     return _create("cuModuleGetFunction", module, program.kernel.encode())
 
 
 class _Event:
     """Marks the work queued so far on a stream."""
 
+    __slots__ = ("_context", "handle", "stream")
+    _spare: ClassVar[list[tuple[c_void_p, c_void_p]]] = []
+
     def __init__(self, stream: c_void_p) -> None:
-        self.stream, self._context = stream, _create("cuCtxGetCurrent")
-        self.handle = _create("cuEventCreate", _DISABLE_TIMING)
-        weakref.finalize(self, _libcuda().cuEventDestroy_v2, self.handle).atexit = False
+        try:
+            self._context, self.handle = self._spare.pop()
+        except IndexError:
+            self._context = _create("cuCtxGetCurrent")
+            self.handle = _create("cuEventCreate", _DISABLE_TIMING)
+        self.stream = stream.value
         call("cuEventRecord", self.handle, stream)
+
+    def __del__(self) -> None:
+        self._spare.append((self._context, self.handle))
 
     def wait(self) -> None:
         call("cuCtxSetCurrent", self._context)  # any thread may wait
-        call("cuEventSynchronize", self.handle)
+        if _libcuda().cuEventQuery(self.handle):  # not done yet, or failed
+            call("cuEventSynchronize", self.handle, waits=True)
 
 
 class Driver:
@@ -109,6 +125,7 @@ class Driver:
     def __init__(self) -> None:
         self.overlaps = nvrtc.compute_capability() >= 90  # see kernels/cuda.h
         self._latest: _Event | None = None
+        self._lock = threading.RLock()
         self._spare_pins: defaultdict[int, list[int]] = defaultdict(list)
         self.uploader = Uploader(self)
 
@@ -160,15 +177,21 @@ class Driver:
         call("cuGraphDestroy", graph)
 
         def replay() -> Wait:
-            stream, latest = mlx_stream(), self._latest
-            if latest and latest.stream.value != stream.value:  # another thread's
-                call("cuStreamWaitEvent", stream, latest.handle, 0)
-            call("cuGraphLaunch", executable, stream)
-            self._latest = _Event(stream)
-            return self._latest.wait
+            return self.fence(executable)
 
         weakref.finalize(replay, _libcuda().cuGraphExecDestroy, executable).atexit = False
         return replay
+
+    def fence(self, graph: c_void_p | None = None) -> Wait:
+        """With a graph, it launches that too."""
+        stream = mlx_stream()
+        with self._lock:
+            if self._latest and self._latest.stream != stream.value:
+                call("cuStreamWaitEvent", stream, self._latest.handle, 0)
+            if graph:
+                call("cuGraphLaunch", graph, stream)
+            self._latest = _Event(stream)
+            return self._latest.wait
 
 
 @cache

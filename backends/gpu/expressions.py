@@ -11,7 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from runner.backends.gpu.launch import C_TYPES
+from runner.backends.gpu.launch import C_TYPES, TICKET
 
 Shape = tuple[int, ...]
 Index = Sequence[str]  # C for the position along each axis
@@ -102,6 +102,13 @@ def apply(
     first = inputs[0]
     if name == "Concatenate":
         return Expression(shape, dtype, _concatenated(inputs, arguments[0]))
+    if name == "Pad":
+        for axis, low, high in zip(*arguments, strict=True):
+            before, after = (_filled(inputs[1], first.shape, axis, size) for size in (low, high))
+            padded = (*first.shape[:axis], shape[axis], *first.shape[axis + 1 :])
+            parts = [part for part in (before, first, after) if part.shape[axis]]
+            first = Expression(padded, dtype, _concatenated(parts, axis))
+        return first
     if name == "Gather" and list(map(tuple, arguments)) == [(0,), (1, *first.shape[1:])]:
         return Expression(shape, dtype, _gathered(first, inputs[1]))
     if name in ("Broadcast", "Slice", *RESHAPES):
@@ -144,6 +151,11 @@ def _source_index(
     return same_axes
 
 
+def _filled(value: Expression, shape: Shape, axis: int, size: int) -> Expression:
+    own = (*shape[:axis], size, *shape[axis + 1 :])
+    return Expression(own, value.dtype, lambda _, names: value.element((), names))
+
+
 def _gathered(table: Expression, rows: Expression) -> Callable[[Index, Names], str]:
     def element(index: Index, names: Names) -> str:
         row = f"int({rows.element(index[: len(rows.shape)], names)})"
@@ -167,6 +179,6 @@ def _concatenated(parts: Sequence[Expression], axis: int) -> Callable[[Index, Na
 
 
 def _arithmetic_type(dtype: mx.Dtype) -> str:
-    if dtype not in C_TYPES:
+    if dtype not in C_TYPES or dtype == TICKET:
         raise UnsupportedError(str(dtype))
     return "float" if mx.issubdtype(dtype, mx.floating) else C_TYPES[dtype]

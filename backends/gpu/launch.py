@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 WARP = 32
+# The type of a ticket: an array that nothing reads, which orders launches that write in place.
+TICKET = mx.int16
 C_TYPES = {
+    TICKET: "short",
     mx.float32: "float",
     mx.float16: "float16_t",
     mx.bfloat16: "bfloat16_t",

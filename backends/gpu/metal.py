@@ -28,7 +28,8 @@ class Metal(Gpu):
             raise BackendError("no Metal device is visible, as in a sandbox or a virtual machine")
         return str(mx.device_info(mx.Device(mx.gpu))["device_name"])
 
-    def build(self, launch: Launch, program: Program) -> None:
+    def build(self, program: Program, launch: Launch | None) -> None:
+        assert launch, "Metal replays nothing"
         # Only a run compiles a kernel and checks its threadgroup's size, so run it with no work.
         # Small arrays must stay small: their size decides their address space.
         inputs = {

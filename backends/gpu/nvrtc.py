@@ -26,9 +26,11 @@ def loaded_library(name: str) -> ctypes.CDLL:
 
 
 def source_of(program: Program) -> str:
+    """A macro RESIDENT is how many blocks a multiprocessor must have the registers for."""
+    bounds = "THREADS, RESIDENT" if "RESIDENT" in dict(program.macros) else "THREADS"
     return (
-        f"{program.header(read_source('cuda'))}"
-        f'extern "C" __global__ void __launch_bounds__(THREADS) {program.kernel}'
+        f"{program.header(read_source('cuda') + read_source('hopper'))}"
+        f'extern "C" __global__ void __launch_bounds__({bounds}) {program.kernel}'
         f"({program.parameters()}) {{\n{program.body('blockIdx.x', 'threadIdx.x')}}}\n"
     )
 
@@ -42,7 +44,7 @@ def compute_capability() -> int:
 @cache
 def machine_code(program: Program) -> bytes:
     """A file in the cache starts with its contents' hash, since damaged code could crash a card."""
-    source, target = source_of(program), f"sm_{compute_capability()}"
+    source, target = source_of(program), f"sm_{compute_capability()}".replace("90", "90a")
     name = hashlib.sha256(f"{target} {source}".encode()).hexdigest()
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     path = home / "runner" / "kernels" / f"{program.kernel}-{name[:32]}"

@@ -35,14 +35,15 @@ class Kernel(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """cuBLAS's `x @ weights.T`, plus a third input if it `adds`. A second output is scratch."""
+    """cuBLAS's `x @ weights.T`, plus any bias and residual. A second output is its workspace."""
 
     rows: int
     outputs: int
     inputs: int
     operand: mx.Dtype
     result: mx.Dtype
-    adds: bool
+    biased: bool
+    adds: bool  # a residual
 
 
 class Call(NamedTuple):
@@ -56,6 +57,11 @@ class Recording:
     arguments: Sequence[Buffer]
     stages: Sequence[Sequence[Call]]  # each takes only what earlier ones gave
     results: Sequence[tuple[Buffer, Spec]]  # each is written by a call, and is no other result
+
+    @property
+    def programs(self) -> set[Program]:
+        works = (call.work for stage in self.stages for call in stage)
+        return {work.program for work in works if isinstance(work, Kernel)}
 
 
 class Recorder:

@@ -5,11 +5,10 @@ MLX array. A step's results are `Slots` instead: the rows are copied out only if
 """
 
 import math
+import sys
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import mlx.core as mx
@@ -17,12 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.backends.gpu.expressions import Shape
-from runner.backends.gpu.launch import Launch, ceil_div
+from runner.backends.gpu.launch import TICKET, Launch, ceil_div
 from runner.backends.gpu.recording import Gemm, Kernel
 
-MAX_IDLE_BYTES = 1 << 30  # of memory that is kept for a batch of another size to use again
 _PAGE = 4096
 _STAGING_BYTES = 32 << 20
+_NUMPY_TYPES = {mx.float32: np.float32, mx.int32: np.int32}
 _ADDRESSES = 64  # that one launch finds
 
 Wait = Callable[[], None]  # returns once some queued work is done
@@ -40,53 +39,66 @@ class Device(Protocol):
     def pin(self, nbytes: int) -> NDArray[np.uint8]:
         """Host memory that kernels can reach at the same address."""
 
+    def fence(self) -> Wait:
+        """Put what this thread queues next after every earlier fence and replay, of any thread."""
+
     def capture(self, stages: Sequence[Sequence[BoundCall]]) -> Callable[[], Wait]:
         """A function that queues the stages in order. The calls of one are independent."""
 
 
-@dataclass(eq=False)
 class Memory:
     """Bytes on the device, and pinned ones that a step's small inputs and results pass through."""
 
-    array: mx.array
-    address: int
-    pinned: NDArray[np.uint8]
-    wait: Wait = lambda: None  # for the work that last wrote it
-    needs: object = None  # what that work reads, which must not be freed before it is done
+    def __init__(self, array: mx.array, address: int, pinned: NDArray[np.uint8]) -> None:
+        self.array, self.address, self.nbytes = array, address, array.nbytes
+        self.pinned, self.pinned_address = pinned, pinned.ctypes.data
+        self.prepared: tuple[object, list[Any]] = None, []  # a plan, and what its `prepare` gave
+        self.pending: Wait | None = None  # the work that last wrote it
+        self.needs: object = None  # what that work reads, which must not be freed before it is done
+
+    def wait(self) -> None:
+        if pending := self.pending:
+            pending()
+            self.pending = self.needs = None
 
 
 class Lease:
-    """Its memory goes back to the pool once nothing refers to it."""
+    """Once nothing refers to it, it waits for its memory's work and gives the memory back."""
 
-    def __init__(self, memory: Memory, release: Callable[[Memory], None]) -> None:
-        self.memory = memory
-        weakref.finalize(self, release, memory).atexit = False
+    __slots__ = ("memory", "pool")
+
+    def __init__(self, memory: Memory, pool: "Pool") -> None:
+        self.memory, self.pool = memory, pool
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self.memory.wait()
+            self.pool.idle.append(self.memory)
 
 
 class Pool:
     """Gives the same memory out again and again, so that a few graphs serve every step."""
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
-        self.latest: Wait = lambda: None
-        self._idle: deque[Memory] = deque()
+    def __init__(self, device: Device, max_idle_bytes: int) -> None:
+        self.device, self._max_idle_bytes = device, max_idle_bytes
+        self.idle: deque[Memory] = deque()
 
     def lease(self, nbytes: int, pinned_bytes: int) -> Lease:
-        pages = ceil_div(nbytes, _PAGE)
-        pinned_bytes = max(1 << (pinned_bytes - 1).bit_length(), _PAGE)
-        fitting = [
-            memory
-            for memory in self._idle.copy()
-            if len(memory.array) == pages and len(memory.pinned) >= pinned_bytes
-        ]
-        if fitting:
-            memory = min(fitting, key=lambda memory: memory.address)
-            self._idle.remove(memory)
-        else:
-            self._trim()
-            array = mx.zeros((pages, _PAGE), mx.uint8)
-            memory = Memory(array, self.addresses([array])[0], self.device.pin(pinned_bytes))
-        return Lease(memory, self._release)
+        nbytes = ceil_div(nbytes, _PAGE) * _PAGE
+        found = None
+        for memory in self.idle.copy():
+            fits = memory.nbytes == nbytes and len(memory.pinned) >= pinned_bytes
+            if fits and (found is None or memory.address < found.address):
+                found = memory
+        if found:
+            self.idle.remove(found)
+            return Lease(found, self)
+        while sum(memory.nbytes for memory in self.idle.copy()) > self._max_idle_bytes:
+            self.device.fence()()  # later work may still be reading it
+            self.idle.popleft()
+        array = mx.zeros((nbytes // _PAGE, _PAGE), mx.uint8)
+        pinned = self.device.pin(max(1 << (pinned_bytes - 1).bit_length(), _PAGE))
+        return Lease(Memory(array, self.addresses([array])[0], pinned), self)
 
     def addresses(self, arrays: Sequence[mx.array]) -> list[int]:
         """Of arrays from `as_bytes`, which keep them while they live and the host reads none."""
@@ -101,16 +113,6 @@ class Pool:
         mx.eval(found)
         return [int(address) for part in found for address in np.array(part)][: len(arrays)]
 
-    def _release(self, memory: Memory) -> None:
-        memory.wait()
-        memory.needs = None
-        self._idle.append(memory)
-
-    def _trim(self) -> None:
-        while sum(memory.array.nbytes for memory in self._idle.copy()) > MAX_IDLE_BYTES:
-            self.latest()  # which may still be reading it
-            self._idle.popleft()
-
 
 def as_bytes(array: mx.array) -> mx.array:
     """A view of a row-contiguous array, or else a copy that is one."""
@@ -122,7 +124,7 @@ def fetch(device: Device, address: int, shape: Shape, dtype: mx.Dtype) -> tuple[
     """A copy of what is at an address, and a small array that is ready once it has been read."""
     rows, row_bytes = shape[0], math.prod(shape[1:]) * dtype.size
     low, high = np.array([address], np.int64).view(np.int32).tolist()
-    outputs = {"y": ((rows, row_bytes), mx.uint8), "ticket": ((8,), mx.int32)}
+    outputs = {"y": ((rows, row_bytes), mx.uint8), "ticket": ((8,), TICKET)}
     sizes = {"low": low, "high": high, "rows": rows, "row_bytes": row_bytes}
     blocks = ceil_div(rows * row_bytes, 16 * 256)
     copied, ticket = device.launch(Launch("fetch", blocks, 256, {}, {}, outputs, sizes))
@@ -157,20 +159,14 @@ class Uploader:
 class Slots:
     """An array of a step's results, a row to a slot. Spare slots follow the rows."""
 
-    __slots__ = ("_device", "_lease", "_reported", "address", "dtype", "shape")
+    __slots__ = ("_lease", "_reported", "address", "dtype", "shape")
 
     def __init__(
-        self,
-        device: Device,
-        lease: Lease,
-        offset: int,
-        shape: Shape,
-        dtype: mx.Dtype,
-        reported: bool = False,
+        self, lease: Lease, offset: int, shape: Shape, dtype: mx.Dtype, reported: bool = False
     ) -> None:
         """If `reported`, the step also copies it to the same offset of the pinned memory."""
         self.address, self.shape, self.dtype = lease.memory.address + offset, shape, dtype
-        self._device, self._lease, self._reported = device, lease, reported
+        self._lease, self._reported = lease, reported
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -178,22 +174,22 @@ class Slots:
     def __getitem__(self, rows: int | slice) -> mx.array:
         """A copy of a row, or of a run of them."""
         if isinstance(rows, int):
-            return self[rows : rows + 1][0]
+            row = range(len(self))[rows]
+            return self[row : row + 1][0]
         start, stop, _ = rows.indices(len(self))
-        row_bytes = math.prod(self.shape[1:]) * self.dtype.size
-        self._lease.memory.wait()  # this may be another thread, with a stream of its own
-        shape = (stop - start, *self.shape[1:])
-        copied, _ = fetch(self._device, self.address + start * row_bytes, shape, self.dtype)
-        mx.eval(copied)
+        address = self.address + start * math.prod(self.shape[1:]) * self.dtype.size
+        device = self._lease.pool.device
+        device.fence()
+        copied, _ = fetch(device, address, (stop - start, *self.shape[1:]), self.dtype)
+        mx.async_eval(copied)  # type: ignore[no-untyped-call]
+        device.fence()
         return copied
 
     def tolist(self) -> Any:
         """Waits for its own step alone, and not for one that was queued after."""
-        if not self._reported:
+        if not (self._reported and self.dtype in _NUMPY_TYPES):
             return self[:].tolist()
         memory = self._lease.memory
         memory.wait()
-        dtype = str(self.dtype).rpartition(".")[2]
-        return np.frombuffer(
-            memory.pinned, dtype, len(self), self.address - memory.address
-        ).tolist()
+        dtype, offset = _NUMPY_TYPES[self.dtype], self.address - memory.address
+        return np.frombuffer(memory.pinned, dtype, len(self), offset).tolist()

@@ -53,7 +53,7 @@ class Stock(Backend):
         super().__init__(precision, threads)
         self.dtype = mx.float16 if self.bits else getattr(mx, self.precision)
         # A few windows fill the card. float32 attention also holds all its scores.
-        self.encoder_batch_size = 2 if self.dtype == mx.float32 else 8
+        self.encoder_batch_size = 2 if self.dtype == mx.float32 else 4
         self._compiled_steps = lru_cache(MAX_TRACES)(self.compile)
 
     def memory(self) -> int:

@@ -6,12 +6,13 @@ Every size comes from their shapes.
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from runner.backends.step import Step, runs
 from runner.backends.types import KeysValues, KvCache
 from runner.models.builder import Builder
 from runner.models.layers import Conv1d, Layer, LayerNorm, grouped_linear
@@ -90,7 +91,15 @@ class Encoder(Layer):
     def __call__(self, mel: NDArray[np.floating]) -> mx.array:
         """(windows, 3000, mel bins) to features: (windows, 1500, width)."""
         with self.backend.active():
-            return self._compiled(self.backend.constant(mel))
+            features, _ = self._step(np.asarray(mel, np.float32))
+            return cast(mx.array, features[:])
+
+    @cached_property
+    def _step(self) -> Step:
+        return self.backend.compile_step(self._encode)
+
+    def _encode(self, mel: Any, shared: None) -> tuple[mx.array, None]:
+        return self._compiled(mx.array(mel)), shared
 
     @cached_property
     def _compiled(self) -> Callable[[mx.array], mx.array]:
@@ -162,9 +171,11 @@ class Decoder(Layer):
         for index, block in enumerate(self.blocks):
             cross = block.cross_attn
             keys, values = grouped_linear([cross.key, cross.value], [features, features])
-            for row, item in enumerate(items):
-                own = (keys, values) if len(items) == 1 else (keys[row, None], values[row, None])
-                audio[index] = self.backend.store_keys_values(audio[index], item, *own)
+            row = 0
+            for run in runs(items):
+                rows = slice(row, row := row + run.stop - run.start)
+                own = (keys, values) if rows == slice(0, len(items)) else (keys[rows], values[rows])
+                audio[index] = self.backend.store_keys_values(audio[index], run.start, *own)
             mx.eval(*audio[index])  # frees this block's projections before the next are made
         return audio
 

@@ -14,7 +14,8 @@ from runner.engine.sampler import Sampler, Sampling
 from runner.engine.timestamps import TimestampRules
 from runner.engine.whisper import DecodingRequest, EncodedWindow, WhisperEngine
 from runner.models.builder import Builder
-from runner.models.whisper.network import WhisperNetwork
+from runner.models.layers import Conv1d
+from runner.models.whisper.network import EncoderBlock, WhisperNetwork
 from runner.models.whisper.tokenizer import Tokenizer
 from runner.text.model import RwkvModel
 from runner.weights.checkpoint import Checkpoint
@@ -39,13 +40,13 @@ def rwkv_on(backend, version="7", width=64):
 
 
 def all_replayed(backend):
-    return backend.replayer.plans and all(backend.replayer.plans.values())
+    return backend.replayer.traces and all(backend.replayer.traces.values())
 
 
 def test_slots_are_few_sizes_and_little_more_than_the_rows():
     counts = [slot_count(rows) for rows in range(1, 1025)]
     assert all(rows <= count < max(rows + 8, rows * 1.125) for rows, count in enumerate(counts, 1))
-    assert counts[:4] == [1, 2, 3, 4] and len(set(counts)) < 50
+    assert counts[:8] == [*range(1, 9)] and len(set(counts)) < 50
 
 
 def test_mlx_operations_in_a_step_are_replayed_with_the_same_results(open_cuda):
@@ -101,11 +102,11 @@ def batch_of(model, size, count):
         model.generate([n + 1], max_tokens=3 + n * 5 % 7, ignore_eos=True, **options[n % 3])
         for n in range(count)
     ]
-    return [generation.tokens for generation in model.batch(generations, size)]
+    return [[token.id for token in each] for each in model.batch(generations, size)]
 
 
 def test_rows_that_join_and_leave_get_the_cpus_tokens(open_cuda):
-    backend, sizes = open_cuda("float32"), (70, 100) if HAS_CUDA else (5, 7)
+    backend, sizes = open_cuda("float32"), (70, 100) if HAS_CUDA else (9, 11)
     assert batch_of(rwkv_on(backend), *sizes) == batch_of(rwkv_on(open_backend("cpu")), *sizes)
     assert all_replayed(backend)
 
@@ -197,4 +198,40 @@ def test_whisper_windows_and_beams_that_come_and_go_get_the_cpus_tokens(tokenize
 
     backend = open_backend("cuda", "float32")
     assert decoded(backend) == decoded(open_backend("cpu"))
-    assert all_replayed(backend)
+    assert list(backend.replayer.traces.values()).count(None) == 2  # float32 encoders are MLX's
+
+
+@pytest.mark.parametrize("precision", ["float16", *["bfloat16", "int8"] * HAS_CUDA])
+def test_a_replayed_encoder_block_gives_the_cpus_features(open_cuda, precision):
+    tensors = {
+        name.replace("mlp.0", "mlp1").replace("mlp.2", "mlp2"): tensor
+        for name, tensor in random_whisper(layers=1).items()
+    }
+    random = np.random.default_rng(0)
+    mel = random.uniform(-1, 1, (3, 3000, 80) if HAS_CUDA else (1, 140, 80)).astype(np.float32)
+
+    def features(backend):
+        builder = Builder(tensors, backend) / "encoder"
+        with backend.active():
+            conv = Conv1d(backend, tensors["encoder.conv1.weight"].swapaxes(1, 2), stride=2)
+            block = EncoderBlock(builder / "blocks" / 0, 128)
+            step = backend.compile_step(lambda x, shared: (block(conv(mx.array(x))), shared))
+            return np.array(step(mel)[0][:].astype(mx.float32))
+
+    backend = open_cuda(precision)
+    expected = features(open_backend("cpu", precision if backend.bits else "float32"))
+    tolerance = 4e-2 if precision == "bfloat16" else 5e-3
+    assert np.abs(features(backend) - expected).max() < tolerance * np.abs(expected).max()
+    assert all_replayed(backend) or not backend.has_warpgroups
+
+
+@emulates
+def test_a_step_whose_program_does_not_build_is_left_to_mlx():
+    class Limited(EmulatedCuda):
+        def edit(self, program, body):
+            return "#error too many registers\n" if program.kernel == "reduce" else body
+
+    backend = Limited("float32")
+    step = backend.compile_step(lambda rows, shared: (rows.sum(axis=1), shared))
+    with backend.active(), pytest.warns(runner.RunnerWarning, match="reduce kernel did not build"):
+        assert step(np.float32([[1, 2], [3, 4]]))[0].tolist() == [3, 7]

@@ -132,6 +132,35 @@ FUNCTION void mma(float (&sums)[4], uint a0, uint a1, uint a2, uint a3, uint b0,
   }
 }
 
+// Hopper's words. A copy arrives at once.
+#define TILE_MEMORY static
+FUNCTION void start_copy(void* to, const void* from) { __builtin_memcpy(to, from, 16); }
+FUNCTION void end_copy_group() {}
+FUNCTION void wait_for_all_copies() {}
+FUNCTION void wait_for_all_but_last_copy_group() {}
+FUNCTION float fast_exp2(float x) { return __builtin_exp2f(x); }
+
+template <typename T>
+FUNCTION uint pack_pair(float low, float high, T) {
+  return __builtin_bit_cast(uint, Pair<T>{T(low), T(high)});
+}
+
+template <bool VALUES, typename T>
+FUNCTION void warpgroup_product(float (&d)[32], const uint (&a)[16], const void* tile, T) {
+  struct Fragments {
+    Pair<T> a[16];
+  };
+  const Fragments* row = offer(__builtin_bit_cast(Fragments, a)) + this_thread % 32 / 4 * 4;
+  for (int i = 0; i < 32; i++) {
+    if (!VALUES) d[i] = 0;
+    for (int k = 0, n = i / 4 * 8 + this_thread % 4 * 2 + i % 2; k < 64; k++) {
+      const int line = VALUES ? k : n, column = VALUES ? n : k;
+      const T b = ((const T*)tile)[line * 64 + (column ^ line % 8 * 8)];
+      d[i] += float(row[k % 8 / 2].a[k / 8 * 2 + i / 2 % 2].at[k % 2]) * float(b);
+    }
+  }
+}
+
 template <typename Kernel>
 static void run_blocks(int blocks, int count, Kernel kernel) {
   static char stacks[MAX_THREADS][1 << 15];

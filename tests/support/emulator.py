@@ -65,18 +65,18 @@ class Emulated(Gpu):
         """Where a test plants a fault."""
         return body
 
-    def build(self, launch, program):
+    def build(self, program, launch=None):
         body = self.edit(program, program.body("this_block", "this_thread"))
         names = [name for name, _ in (*program.inputs, *program.outputs)] + list(program.sizes)
         return compile_source(
             f"{program.header(PRELUDE)}"
             f"static void kernel({program.parameters()}) {{\n{body}}}\n"
-            f'extern "C" void run({program.parameters()}, int blocks) {{\n'
-            f"  run_blocks(blocks, THREADS, [=] {{ kernel({', '.join(names)}); }});\n}}\n"
+            f'extern "C" void run({program.parameters()}, int block_count) {{\n'
+            f"  run_blocks(block_count, THREADS, [=] {{ kernel({', '.join(names)}); }});\n}}\n"
         )
 
     def call(self, program, addresses, sizes, blocks):
-        self.build(None, program).run(*map(ctypes.c_void_p, addresses), *sizes, blocks)
+        self.build(program).run(*map(ctypes.c_void_p, addresses), *sizes, blocks)
 
     def launch(self, launch):
         with self.active():
@@ -102,16 +102,16 @@ class EmulatedCuda(Emulated, Cuda):
 
     def __init__(self, precision="auto"):
         super().__init__(precision)
-        self.has_tensor_cores = self.dtype != mx.float32
+        self.has_tensor_cores = self.has_warpgroups = self.dtype != mx.float32
         self.driver, self.uploader = self, Uploader(self)
-        self.captures = 0
 
     def pin(self, nbytes):
         return np.empty(nbytes, np.uint8)
 
-    def capture(self, stages):
-        self.captures += 1
+    def fence(self):
+        return lambda: None
 
+    def capture(self, stages):
         def replay():
             for work, addresses in (call for stage in stages for call in stage[::-1]):
                 if isinstance(work, Gemm):
@@ -130,5 +130,7 @@ def _gemm(work, addresses):
 
     x = matrix(addresses[0], work.operand, work.rows, work.inputs)
     weights = matrix(addresses[1], work.operand, work.outputs, work.inputs)
-    *added, result = (matrix(at, work.result, work.rows, work.outputs) for at in addresses[2:-1])
+    result = matrix(addresses[-2], work.result, work.rows, work.outputs)
+    added = [matrix(addresses[2], work.result, 1, work.outputs)] if work.biased else []
+    added += [matrix(addresses[-3], work.result, *result.shape)] if work.adds else []
     result[:] = x.astype(np.float32) @ weights.astype(np.float32).T + sum(added)

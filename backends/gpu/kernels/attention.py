@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from runner.backends.gpu.launch import Launch, ceil_div, given, vector_size
+from runner.backends.gpu.launch import TICKET, Launch, ceil_div, given, vector_size
 from runner.backends.types import KeysValues, KvCache
 
 HEAD_SIZES = (8, 16, 32, 64, 128)
@@ -43,6 +43,23 @@ def attention(
     return Launch("attention", blocks, threads, macros, inputs, outputs, sizes)
 
 
+def flash_attention(queries: mx.array, source: KeysValues) -> Launch:
+    """All three are 16-bit, and start at aligned addresses."""
+    rows, time, _ = queries.shape
+    _, length, heads, _ = source.keys.shape
+    threads, resident = 256, 2
+    inputs, macros = (
+        {"queries": queries, **source._asdict()},
+        {"HEADS": heads, "RESIDENT": resident},
+    )
+    outputs, sizes = (
+        {"y": (queries.shape, queries.dtype)},
+        {"time": time, "length": length, "zero": 0},
+    )
+    blocks = rows * heads * ceil_div(time, threads // 2)
+    return Launch("flash_attention", blocks, threads, macros, inputs, outputs, sizes)
+
+
 def cached_attention(
     new: Sequence[mx.array],
     heads: int,
@@ -73,6 +90,6 @@ def store_items(pool: KeysValues, item: int, keys: mx.array, values: mx.array) -
     vector = vector_size(item_size)
     inputs = given(pool_keys=pool.keys, pool_values=pool.values, keys=keys, values=values)
     macros = {"ITEM_SIZE": item_size, "VECTOR": vector}
-    outputs, sizes = {"ticket": ((8,), mx.int32)}, {"item": item, "count": len(keys)}
+    outputs, sizes = {"ticket": ((8,), TICKET)}, {"item": item, "count": len(keys)}
     blocks = ceil_div(keys.size, threads * vector)
     return Launch("store_items", blocks, threads, macros, inputs, outputs, sizes)

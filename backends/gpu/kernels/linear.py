@@ -99,14 +99,14 @@ def choose_tiling(rows: int, outputs: int, inputs: int) -> Tiling:
     """As timed on an H100."""
     spans = ceil_div(inputs, _SPAN)
     row_tiles = next((n for n in (1, 2) if rows <= 8 * n), 4)
-    if spans <= 4 and rows > 16:  # a low rank's expansion, whose work is mostly its epilogue
+    if spans <= 4 and rows > 64:  # a low rank's expansion, whose work is mostly its epilogue
         return Tiling(4, 1, 2, row_tiles, 1) if rows > 128 else Tiling(4, 1, 1, row_tiles, 2)
     warps = next((n for n in (8, 10, 6) if spans % n == 0), 8) if spans > 4 else 4
     # More outputs a block spread the cost of reading its rows; fewer make more blocks.
-    tiles = ceil_div(outputs, 16) * ceil_div(rows, 32)
-    output_tiles = 1 if rows <= 8 or spans <= 4 or tiles < 100 else 4 if tiles >= 384 else 1
-    if rows > 32 and tiles >= 100:
-        output_tiles = max(output_tiles, 2)
+    blocks = ceil_div(outputs, 16) * ceil_div(rows, 32)
+    output_tiles = 1
+    if rows > 8 and spans > 4:
+        output_tiles = 4 if blocks >= 384 else 2 if rows > 32 and blocks >= 100 else 1
     ahead = min(ceil_div(spans, warps), 4 // output_tiles, 8 // row_tiles)
     return Tiling(warps, warps, output_tiles, row_tiles, ahead)
 
@@ -201,6 +201,17 @@ def sparse_linear(
     }
     blocks = matrix.outputs // (8 * lanes)
     return Launch("sparse_linear", blocks, threads, macros, inputs, {"y": (shape, dtype)})
+
+
+def dequantize(matrix: Matrix, dtype: mx.Dtype, after: mx.array) -> Launch:
+    """It waits for `after`, or a replayed step would begin by expanding all its weights at once."""
+    chunks = matrix.outputs * matrix.inputs // 8
+    inputs = dict(
+        zip(("words", "scales", "offsets", "after"), (*matrix.arrays, after), strict=True)
+    )
+    macros = {"BITS": matrix.bits, "GROUP": matrix.group, "CHUNKS": chunks}
+    outputs = {"y": ((matrix.outputs, matrix.inputs), dtype)}
+    return Launch("dequantize", ceil_div(chunks, 256), 256, macros, inputs, outputs)
 
 
 def epilogue(

@@ -70,9 +70,11 @@ def token_shift(
     return Launch("token_shift", blocks, threads, macros, inputs, outputs, {"time": time})
 
 
-def sample(logits: mx.array, options: mx.array, max_threads: int) -> Launch:
+def sample(logits: mx.array, options: mx.array, logprobs: bool, max_threads: int) -> Launch:
     rows, width = logits.shape
     threads = max_threads if width > 4096 else 128
     outputs = {"ids": ((rows,), mx.int32), "logprobs": ((rows,), mx.float32)}
     inputs = {"logits": logits, "options": options}
-    return Launch("sample", rows, threads, {"WIDTH": width}, inputs, outputs)
+    return Launch(
+        "sample", rows, threads, {"WIDTH": width, "LOGPROBS": int(logprobs)}, inputs, outputs
+    )

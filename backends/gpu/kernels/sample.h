@@ -1,4 +1,5 @@
-// A block chooses one row's token, and gives its log-probability. See backends/sampling.py.
+// A block chooses one row's token, and if LOGPROBS gives its log-probability.
+// See backends/sampling.py.
 //
 // Nothing is sorted. Top-p and top-k keep the logits from some value up, which bisection finds;
 // the draw narrows a range of ids, WARPS parts at a time. Whatever the logits, the id is in range.
@@ -29,8 +30,10 @@ top = block_max(top, partial[0], warp, lane);
 chosen = int(-block_max(own_top == top ? -float(chosen) : -float(WIDTH), partial[1], warp, lane));
 
 float total = 0.0f;
-FOR_LOGITS(thread_id, WIDTH, THREADS, total += fast_exp(x - top);)
-total = block_sum(total, partial[2], warp, lane);
+if (LOGPROBS || (temperature > 0.0f && top_p < 1.0f)) {
+  FOR_LOGITS(thread_id, WIDTH, THREADS, total += fast_exp(x - top);)
+  total = block_sum(total, partial[2], warp, lane);
+}
 
 if (forced >= 0.0f) {
   chosen = int(forced);
