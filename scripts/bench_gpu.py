@@ -6,6 +6,7 @@ PyTorch with CUDA, and are first checked against our logits; `--alone` leaves th
 
 import argparse
 import contextlib
+import gc
 import io
 import itertools
 import shutil
@@ -26,6 +27,7 @@ from runner.backends import open_backend
 from runner.engine.sampler import Sampling
 from runner.engine.whisper import DecodingRequest, EncodedWindow, WhisperEngine
 from runner.models.whisper.network import sinusoids
+from runner.speech import coverage
 from runner.speech.model import WhisperModel
 from runner.text.model import RwkvModel
 from runner.weights.checkpoint import Checkpoint
@@ -68,6 +70,7 @@ def timed(work):
 
 def in_turns(works, runs=5):
     """For each, the median of its times, and how much longer its first run took."""
+    gc.freeze()  # or each full collection would walk through all of PyTorch's objects
     rounds = [[timed(work) for work in works] for _ in range(1 + runs)]
     medians = [statistics.median(times[1:]) for times in zip(*rounds, strict=True)]
     return medians, [first - usual for first, usual in zip(rounds[0], medians, strict=True)]
@@ -183,7 +186,8 @@ def bench_whisper(backend, options, baselines, folder):
             DecodingRequest(EncodedWindow(mel), prompt, tokens, sampling, -1) for mel in mels
         ]
         logits = []
-        requests[0].report_logits(range(tokens == 1), logits.append)
+        if tokens == 1:
+            requests[0].report_logits([0], logits.append)
         WhisperEngine(model.network, len(mels), len(mels)).run(*requests)
         assert all(len(request.tokens) == tokens for request in requests)
         return logits
@@ -230,6 +234,7 @@ def bench_command(backend, options, folder):
     with (
         patch.object(WhisperModel, "load", return_value=model),
         patch.object(DecodingRequest, "accept", accept_scripted),
+        patch.object(coverage, "passes_screen", lambda *_: True),  # as clean speech does
     ):
         medians, _ = in_turns([partial(command, folder / name) for name in ("hour.wav", "mp3")], 2)
     for what, seconds in zip(("an hour of WAV", "an hour in 30 MP3s"), medians, strict=True):

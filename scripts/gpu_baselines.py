@@ -5,9 +5,11 @@ until the end, all of which is to their advantage.
 """
 
 import torch
+import torch._dynamo
 import torch.nn.functional as F
 
 HEAD_SIZE = 64
+torch._dynamo.config.recompile_limit = 64  # two kinds of block, for each number of rows
 
 
 def on_card(tensors):
@@ -42,7 +44,7 @@ def captured(step):
     torch.cuda.synchronize()
     with torch.cuda.graph(graph):
         step()
-    return graph.replay
+    return lambda keeps_its_tensors=step: graph.replay()
 
 
 class Whisper:
@@ -127,7 +129,7 @@ class Whisper:
         return transcribe
 
 
-@torch.compile(dynamic=False)
+@torch.compile(dynamic=False, fullgraph=True)
 def rwkv_block(w, x, v_first, shifts, state):
     """RWKV-7, with its elementwise work fused by torch.compile. Its state is float32, like ours."""
 
