@@ -13,7 +13,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.backends import host, recurrences, sampling
+from runner.backends import host, process, recurrences, sampling
 from runner.backends.step import QueuedStep, Step, StepFunction
 from runner.backends.types import (
     Activation,
@@ -70,6 +70,7 @@ class Backend(ABC):
     _process_cache_limit: ClassVar[int] = 0  # MLX has one limit for the whole process
 
     def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
+        process.claim()
         self.precision = self.precisions[0] if precision == "auto" else precision
         if self.precision not in self.precisions:
             raise UsageError(
@@ -110,6 +111,7 @@ class Backend(ABC):
 
     def active(self) -> AbstractContextManager[Any]:
         """Stock MLX operations made inside this context run on this backend's device."""
+        process.refuse_fork()
         return mx.stream(mx.Device(self.device))
 
     def compile(self, function: Function) -> Function:

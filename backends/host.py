@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import resource
 import sys
 import threading
 from collections.abc import Iterator
@@ -79,8 +80,12 @@ def limit_apple_blas(threads: int | None) -> None:
 def _blas() -> Any:
     """The controller of NumPy's BLAS threads."""
     import numpy  # noqa: F401  (only a loaded library can be found)
+
+    before = set(os.environ)
     from threadpoolctl import ThreadpoolController
 
+    for name in set(os.environ) - before:  # it sets a variable for OpenMP, which is not ours to set
+        del os.environ[name]
     return ThreadpoolController().select(user_api="blas")
 
 
@@ -124,12 +129,20 @@ def blas_threads(count: int) -> Iterator[None]:
         yield
 
 
+def memory_cap() -> int | None:
+    """Bytes past which an allocation fails, as `ulimit -v` or `-d` sets."""
+    caps = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
+    return min(caps - {resource.RLIM_INFINITY}, default=None)
+
+
 def usable_memory() -> int:
-    """Bytes of RAM, or fewer under a container's limit."""
+    """Bytes of RAM, or fewer under a container's limit or a cap."""
     limits = [word for group in _cgroups() for word in _words(group / "memory.max")]
     limits += _words(_CGROUP / "memory/memory.limit_in_bytes")
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([installed, *(int(limit) for limit in limits if limit.isdigit())])
+    return min(
+        [installed, memory_cap() or installed, *(int(limit) for limit in limits if limit.isdigit())]
+    )
 
 
 def processor_name() -> str:

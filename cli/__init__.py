@@ -1,78 +1,21 @@
 """The `runner` command. Each subcommand is a module, which imports the models only when it runs."""
 
-import importlib
 import os
-import signal
 import sys
-import warnings
-from typing import NoReturn
 
-import click
-
-import runner
-from runner.backends import BACKENDS
-from runner.cli import terminal
-
-COMMANDS = (
-    "whisper",
-    "align",
-    "format",
-    "rwkv",
-    "compare",
-    "bench",
-    "backends",
-    "models",
-    "convert",
-    "serve",
-)
+from runner.cli import signals
 
 
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        command: click.Command = importlib.import_module(f"runner.cli.{cmd_name}").command
-        return command
-
-
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.option(
-    "--backend",
-    type=click.Choice(["auto", *BACKENDS]),
-    help="Where to run; may also follow the command's name.",
-)
-@click.version_option(runner.__version__, prog_name="runner")
-@click.pass_context
-def group(context: click.Context, backend: str | None) -> None:
-    """Run RWKV and Whisper locally, from Hugging Face checkpoints as published."""
-    context.meta["runner.backend"] = backend
-
-
-def main() -> NoReturn:
+def main() -> None:
+    signals.install()  # before the slow imports, in which Ctrl-C would show a traceback
     # NumPy's BLAS threads spin for a while once started. Only `cpu` needs them, and turns them on.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: PTH123, SIM115 - None after `2>&-`
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    sys.exit(run(sys.argv[1:]))
+    try:
+        from runner.cli import commands, memory, terminal
 
-
-def run(arguments: list[str]) -> int:
-    """Run a command line, and turn every way it can end into an exit code."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", runner.RunnerWarning)
-        warnings.showwarning = lambda message, *_, **__: terminal.warn(str(message))
-        try:
-            return group.main(arguments, "runner", standalone_mode=False) or 0
-        except click.ClickException as error:
-            error.show()
-            return error.exit_code
-        except (click.Abort, KeyboardInterrupt):
-            return 130
-        except terminal.ClosedPipe:
-            return 0
-        except Exception as error:
-            terminal.report(error)
-            return 2 if isinstance(error, runner.UsageError) else 1
+        terminal.replace_closed_streams()
+        memory.fit_under_cap()
+        code = commands.run(sys.argv[1:])
+    finally:
+        signals.finish()
+    sys.exit(code)

@@ -12,6 +12,7 @@ import click
 from runner.backends import BACKENDS, PRECISIONS, host
 from runner.cli import terminal
 from runner.errors import OutputError, UsageError
+from runner.files import mode_of
 from runner.options import Declared, declared
 from runner.weights.names import SHORT_NAMES
 
@@ -93,11 +94,11 @@ def check_target(target: str | None, *sources: str | None) -> None:
     path = Path(target)
     if target == "-" or path.is_dir() or not path.parent.is_dir():
         raise OutputError(f"cannot write {target}: name a file in a folder that exists")
-    if path.is_file() or not path.exists():  # a device or a pipe is written in place
-        try:
+    try:
+        if not mode_of(path) or path.is_file():  # a device or a pipe is written in place
             tempfile.TemporaryFile(dir=Path(os.path.realpath(path)).parent).close()
-        except OSError as error:
-            raise OutputError(f"cannot write {target}: {error.strerror}") from error
+    except OSError as error:
+        raise OutputError(f"cannot write {target}: {error.strerror}") from error
     for source in filter(None, sources):
         with suppress(OSError):  # one of them is not there
             is_weights = path.suffix in (".safetensors", ".pth", ".bin") and path.is_file()

@@ -8,7 +8,7 @@ import termios
 from contextlib import redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any
 
-from runner.cli import terminal
+from runner.cli import signals, terminal
 from runner.cli.rwkv_output import Output, is_shaped, warn_if_cut
 from runner.errors import InputError, UsageError
 
@@ -38,8 +38,10 @@ def converse(model: "Rwkv", output: Output, settings: dict[str, Any], save: str 
             except InputError as error:
                 terminal.report(error)
                 continue
-            with suppress(KeyboardInterrupt):
+            try:
                 output.stream(reply)
+            except KeyboardInterrupt:
+                signals.dismiss_ctrl_c()
             if is_shaped(turn):
                 warn_if_cut(reply)
             with suppress(UsageError):  # stopped while reading the message, which is forgotten
@@ -57,6 +59,7 @@ def _ask() -> str | None:
             while (line := _pasted_with(input("... " if lines else "> "))).endswith("\\"):
                 lines.append(line[:-1])
     except (EOFError, KeyboardInterrupt) as key:
+        signals.dismiss_ctrl_c()
         print(file=sys.stderr)
         return None if isinstance(key, EOFError) else ""
     return "\n".join([*lines, line]).strip()

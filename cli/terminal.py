@@ -7,6 +7,7 @@ import sys
 import traceback
 from typing import TextIO
 
+from runner.cli import memory, signals
 from runner.errors import OutputError, RunnerError
 
 _KEYWORD = re.compile(r"`([a-z_]+)='?([\w.-]*)'?`")
@@ -14,6 +15,16 @@ _KEYWORD = re.compile(r"`([a-z_]+)='?([\w.-]*)'?`")
 
 class ClosedPipe(BaseException):
     """The reader has gone, as `head` does. Not a failure, so `except Exception` lets it by."""
+
+
+def replace_closed_streams() -> None:
+    """After `>&-` or `2>&-`, Python has None for the stream, and the next file takes its number."""
+    for name, number, access in (("stdout", 1, os.O_RDONLY), ("stderr", 2, os.O_WRONLY)):
+        if getattr(sys, name) is None:  # results then fail to be written, and messages vanish
+            if (null := os.open(os.devnull, access)) != number:
+                os.dup2(null, number)
+                os.close(null)
+            setattr(sys, name, os.fdopen(number, "w", errors="backslashreplace"))
 
 
 def emit(text: str) -> None:
@@ -73,10 +84,12 @@ def warn(text: str) -> None:
 def report(error: Exception, subject: str | None = None) -> None:
     if os.environ.get("RUNNER_DEBUG") == "1":
         _tell("".join(traceback.format_exception(error)).rstrip())
-    if isinstance(error, RunnerError):
-        text = as_flags(str(error))
-    elif isinstance(error, MemoryError):
+    if signals.is_pending():
+        return  # it is the interrupt, which some library took for a failure
+    if memory.ran_out(error):
         text = "out of memory; try a smaller model, batch or --precision"
+    elif isinstance(error, RunnerError):
+        text = as_flags(str(error))
     else:
         text = f"{type(error).__name__}: {error}\nRUNNER_DEBUG=1 shows where."
     _tell(f"error: {subject}: {text}" if subject else f"error: {text}")

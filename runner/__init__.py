@@ -3,12 +3,11 @@
 The names in `__all__` are the public API. Every submodule is internal.
 """
 
-import importlib
-import pkgutil
-from typing import TYPE_CHECKING
-
-# A Python started in the checkout finds this folder first; the subpackages are in the install.
-__path__ = pkgutil.extend_path(__path__, __name__)
+# The command cannot handle a signal until this is imported, so it imports nothing slow: not even
+# `typing`, `pkgutil` or `pathlib`.
+# ruff: noqa: PTH100, PTH112, PTH118
+import os
+import sys
 
 from runner.errors import (
     BackendError,
@@ -20,6 +19,15 @@ from runner.errors import (
     UsageError,
 )
 
+# A Python started in the checkout finds this folder first; the subpackages are in the install.
+__path__ += [
+    folder
+    for entry in sys.path
+    if os.path.isdir(folder := os.path.abspath(os.path.join(entry, __name__)))
+    and folder not in __path__
+]
+
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from runner.backends import BackendStatus, list_backends
     from runner.conversion import convert
@@ -75,6 +83,8 @@ _LAZY = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        import importlib
+
         for module, names in _LAZY.items():
             if name in names:
                 return getattr(importlib.import_module(module), name)

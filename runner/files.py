@@ -1,37 +1,93 @@
-"""Writing files so that a failure loses nothing."""
+"""Writing files so that a failure loses nothing, and leaves nothing behind."""
 
+import fcntl
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import shutil
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
 from runner.errors import OutputError
+
+_DRAFT = ".runner-{}.part"
+_DRAFT_DIGITS = 12
 
 
 @contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that takes `path`'s place only once it is whole. Devices and pipes are written to."""
     try:
-        if Path(path).exists() and not Path(path).is_file():
+        if (mode := mode_of(path)) and not stat.S_ISREG(mode):
             with Path(path).open("wb") as file:
                 yield file
             return
-        target = Path(path).resolve()  # a symbolic link stays one
-        draft = target.with_name(f".runner-{secrets.token_hex(6)}.part")
-        try:
-            with draft.open("xb") as file:
+        target = Path(os.path.realpath(path))  # a symbolic link stays one
+        with new_draft(target.parent, Path.touch) as draft:
+            with draft.open("wb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            if target.exists():
-                draft.chmod(target.stat().st_mode)
+            if mode := mode_of(target):
+                draft.chmod(mode)
             draft.replace(target)
-        finally:
-            with suppress(OSError):
-                draft.unlink()
     except BrokenPipeError:
         raise
     except OSError as error:
         raise OutputError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def mode_of(path: str | os.PathLike[str]) -> int:
+    """0 if nothing is there. Raises OSError if nothing can be, as for a loop of links."""
+    try:
+        return Path(path).stat().st_mode
+    except FileNotFoundError:
+        return 0
+
+
+@contextmanager
+def new_draft(folder: Path, create: Callable[[Path], None]) -> Iterator[Path]:
+    """A hidden file or folder, removed on leaving unless it has been renamed.
+
+    It is locked meanwhile, so one that nobody holds was left by a process that was killed.
+    """
+    remove_abandoned_drafts(folder.absolute())
+    with ExitStack() as stack:
+        while True:
+            draft = folder / _DRAFT.format(secrets.token_hex(_DRAFT_DIGITS // 2))
+            stack.callback(_remove, draft)
+            create(draft)
+            with suppress(OSError):  # a file system that has no locks goes without
+                stack.enter_context(_locked(draft, fcntl.LOCK_SH))
+            if draft.exists():  # else another run removed it just before it was locked
+                break
+        yield draft
+
+
+@lru_cache(1024)  # once for each folder, or writing many files into one would be quadratic
+def remove_abandoned_drafts(folder: Path) -> None:
+    with suppress(OSError):
+        for draft in folder.glob(_DRAFT.format("[0-9a-f]" * _DRAFT_DIGITS)):
+            with suppress(OSError), _locked(draft, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                _remove(draft)
+
+
+@contextmanager
+def _locked(path: Path, how: int) -> Iterator[None]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        fcntl.flock(descriptor, how)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _remove(draft: Path) -> None:
+    with suppress(OSError):
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        else:
+            draft.unlink()

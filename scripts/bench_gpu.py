@@ -22,8 +22,8 @@ import mlx.core as mx
 import numpy as np
 
 import runner
-from runner import cli
 from runner.backends import open_backend
+from runner.cli import commands
 from runner.engine.sampler import Sampling
 from runner.engine.whisper import DecodingRequest, EncodedWindow, WhisperEngine
 from runner.models.whisper.network import sinusoids
@@ -229,7 +229,7 @@ def bench_command(backend, options, folder):
     def command(source, runs=itertools.count()):  # noqa: B008
         arguments = [source, "--language", "en", "--output-dir", folder / f"out{next(runs)}"]
         with contextlib.redirect_stderr(io.StringIO()) as errors:
-            assert cli.run(["whisper", *map(str, arguments)]) == 0, errors.getvalue()
+            assert commands.run(["whisper", *map(str, arguments)]) == 0, errors.getvalue()
 
     with (
         patch.object(WhisperModel, "load", return_value=model),

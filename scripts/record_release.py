@@ -21,7 +21,7 @@ from typing import Any
 import click
 
 import runner
-from runner.cli import group
+from runner.cli.commands import group
 from runner.text.options import TextOptions
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 import runner
-from runner.cli import run
+from runner.cli.commands import run
 from support import fixture_folder
 from support.hub import serving
 

@@ -7,13 +7,13 @@ from graphlib import TopologicalSorter
 import pytest
 
 from runner.backends import BACKENDS
-from runner.cli import COMMANDS, group
+from runner.cli.commands import COMMANDS, group
 from support import ROOT
 
 # A folder may import from itself and from those after it.
 ORDER = ["cli", "runner", "models", "backends", "weights", "files", "errors"]
 SOURCES = sorted(path for folder in ORDER[:-2] for path in (ROOT / folder).rglob("*.py"))
-NAMED_TUPLE_METHODS = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
+DOCUMENTED = {"_asdict", "_exit", "_field_defaults", "_fields", "_make", "_replace"}  # by Python
 
 
 def module_of(path):
@@ -69,7 +69,7 @@ def foreign_private_uses(source):
         else:
             continue
         private = (name for name in names if re.match("_[^_]", name))
-        yield from (name for name in private if name not in NAMED_TUPLE_METHODS)
+        yield from (name for name in private if name not in DOCUMENTED)
 
 
 def test_no_code_uses_another_objects_private_attribute():
@@ -114,7 +114,7 @@ def test_the_library_names_no_flag_of_the_command():
 
 
 def test_help_loads_nothing_heavy(tmp_path):
-    program = "import sys, runner.cli; runner.cli.run(['--help']); print(*sys.modules)"
+    program = "import sys, runner.cli.commands as c; c.run(['--help']); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
     assert "runner.cli.whisper" in loaded.split()
     assert not {"mlx", "numpy", "rich", "huggingface_hub", "av"} & set(loaded.split())

@@ -1,17 +1,17 @@
 """Writes the folder that `runner convert` makes. It is read like any other MLX-style folder."""
 
 import json
-import secrets
-import shutil
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
 from runner.errors import OutputError
-from runner.files import atomic_write
+from runner.files import atomic_write, mode_of, new_draft, remove_abandoned_drafts
 from runner.weights import safetensors
 from runner.weights.checkpoint import Checkpoint
 from runner.weights.mapped import reading
@@ -26,14 +26,14 @@ _WEIGHTS = "model.safetensors"
 def new_folder(path: Path) -> Iterator[Path]:
     """A draft whose files appear at `path`, which must be new or empty, once they are whole."""
     try:
-        target = path.resolve()
+        target = Path(os.path.realpath(path))
         # An empty folder is filled, not replaced: it may be a mount point, or the current one.
-        exists = target.exists()
-        if exists:
+        if exists := bool(mode_of(path)):
+            remove_abandoned_drafts(target)
             _require_empty(path)
-        draft = (target if exists else target.parent) / f".runner-{secrets.token_hex(6)}.part"
-        draft.mkdir(parents=True)
-        try:
+        with new_draft(
+            target if exists else target.parent, partial(Path.mkdir, parents=True)
+        ) as draft:
             yield draft
             if exists:
                 _require_empty(path, but=draft.name)
@@ -41,8 +41,6 @@ def new_folder(path: Path) -> Iterator[Path]:
                     file.rename(target / file.name)  # the weights last: they make it a model
             else:
                 draft.rename(target)  # fails if something has been put there meanwhile
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
     except OSError as error:
         raise OutputError(f"cannot write {path}: {error.strerror or error}") from error
     except OutputError as error:

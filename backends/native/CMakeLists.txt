@@ -18,7 +18,8 @@ add_subdirectory(kernels)
 
 # The domain lets this module take and return the arrays of `mlx.core`.
 nanobind_add_module(_native NB_STATIC NB_DOMAIN mlx NOMINSIZE
-  binding/engine.cpp binding/module.cpp binding/primitive.cpp binding/program.cpp)
+  binding/engine.cpp binding/module.cpp binding/primitive.cpp binding/process.cpp
+  binding/program.cpp)
 target_include_directories(_native SYSTEM PRIVATE "${mlx_folder}/include")
 target_link_libraries(_native PRIVATE kernels "${mlx_library}")
 

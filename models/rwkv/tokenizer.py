@@ -183,9 +183,7 @@ def tokenizer_for(
         warnings.warn(text, RunnerWarning, stacklevel=1)
     if pieces := checkpoint.vocabulary:
         if len(pieces) > rows or max(map(len, pieces)) > MAX_TOKEN_BYTES:
-            raise ModelError(
-                f"{checkpoint.name} has a damaged vocabulary; give `tokenizer=PATH`"
-            )
+            raise ModelError(f"{checkpoint.name} has a damaged vocabulary; give `tokenizer=PATH`")
         tokenizer: Tokenizer = WorldTokenizer(pieces)
     else:
         tokenizer = choose_tokenizer(rows, None, checkpoint.tokenizer, offline)

@@ -112,8 +112,9 @@ class Engine(ABC, Generic[R, S]):
 
         A failure ends the requests that were running, each with the error.
         """
+        active = self.backend.active()  # if this fails, so would every later step
         try:
-            with self.backend.active():
+            with active:
                 self._advance()
         except Exception as error:
             for request in self._requests:

@@ -1,7 +1,7 @@
 """The half of a job that writes: the same whether the windows come from here or from Ray."""
 
 import hashlib
-import os
+import stat
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from runner.errors import InputError, OutputError, RunnerWarning
-from runner.files import atomic_write
+from runner.files import atomic_write, mode_of
 from runner.jobs.journal import Journal, fingerprint, forget
 from runner.jobs.plan import Job, Target, is_stream
 from runner.speech.options import SpeechOptions
@@ -153,7 +153,7 @@ class _Sink:
         if path is None:
             return
         with _explained(self.target):
-            if os.path.isdir(path):  # noqa: PTH112 - Path would raise
+            if stat.S_ISDIR(mode_of(path)):
                 raise OutputError(f"cannot write {path}: it is a folder")
             if is_stream(path):
                 self._file = enter(Path(path).open("ab"))  # noqa: SIM115

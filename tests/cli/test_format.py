@@ -161,7 +161,9 @@ def test_a_folder_of_transcripts_is_converted_past_a_bad_one(cli):
 
 
 def test_format_loads_no_model_code():
-    program = f"import sys, runner.cli as c; c.run(['format', '{SAMPLE}']); print(*sys.modules)"
+    program = (
+        f"import sys, runner.cli.commands as c; c.run(['format', '{SAMPLE}']); print(*sys.modules)"
+    )
     words = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "SPEAKER_00:" in words and not {"mlx", "numpy"} & set(words)
 

@@ -12,6 +12,7 @@
 #include <string_view>
 
 #include "engine.h"
+#include "process.h"
 #include "program.h"
 
 namespace nb = nanobind;
@@ -104,6 +105,8 @@ NB_MODULE(_native, module) {
   nb::module_::import_("mlx.core");
   nb::register_exception_translator(restore_memory_error);
   module.def("builds", builds);
+  module.def("check_mlx_allocations", check_mlx_allocations);
+  module.def("park_daemon_threads", park_daemon_threads);
 
   nb::enum_<Format>(module, "Format")
       .value("float32", Format::kFloat32)

@@ -1,7 +1,6 @@
 #include "primitive.h"
 
 #include <cstring>
-#include <new>
 #include <stdexcept>
 
 #include "kernels/memory.h"
@@ -13,9 +12,7 @@ namespace {
 // MLX aligns memory to 8 bytes, which would make every vector straddle two cache lines.
 void allocate_aligned(mx::array& array) {
   mx::array whole(array.shape(), array.dtype(), nullptr, {});
-  auto data = mx::allocator::malloc(array.nbytes() + kLine);
-  if (!data.buffer().ptr()) throw std::bad_alloc();  // MLX's CPU allocator does not check
-  whole.set_data(std::move(data));
+  whole.set_data(mx::allocator::malloc(array.nbytes() + kLine));
   const auto skip = -reinterpret_cast<uintptr_t>(whole.data<std::byte>()) % kLine;
   array.copy_shared_buffer(whole, whole.strides(), whole.flags(), whole.size(),
                            skip / array.itemsize());

@@ -1,5 +1,7 @@
 #include "pool.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -84,6 +86,7 @@ struct Pool::Shared {
   Signal started, finished;
   std::mutex one_job;
   std::vector<std::thread> workers;
+  const pid_t process = getpid();
 
   void take_tasks(size_t thread) {
     Size taken = 0;
@@ -125,6 +128,10 @@ Pool::Pool(int threads) : shared_(std::make_unique<Shared>()) {
 }
 
 Pool::~Pool() {
+  if (getpid() != shared_->process) {  // a forked child has no workers to wait for
+    static_cast<void>(shared_.release());
+    return;
+  }
   shared_->closing = true;
   shared_->started.notify();
   for (auto& worker : shared_->workers) worker.join();

@@ -1,0 +1,63 @@
+#include "process.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <exception>
+#include <new>
+#include <thread>
+
+#include "mlx/allocator.h"
+#include "mlx/backend/cuda/cuda.h"
+#include "mlx/memory.h"
+
+namespace runner {
+
+#ifdef __linux__
+namespace {
+
+using mlx::core::allocator::Allocator;
+using mlx::core::allocator::Buffer;
+
+Buffer (*unchecked_malloc)(Allocator*, size_t);
+
+Buffer checked_malloc(Allocator* self, size_t size) {
+  if (Buffer buffer = unchecked_malloc(self, size); buffer.ptr()) return buffer;
+  mlx::core::clear_cache();
+  if (Buffer buffer = unchecked_malloc(self, size); buffer.ptr()) return buffer;
+  throw std::bad_alloc();
+}
+
+}  // namespace
+
+// MLX has no hook for this, so its allocator is given a copy of its table of virtual functions with
+// another `malloc`. The layout is the Itanium ABI's, for the one MLX release that we build against.
+void check_mlx_allocations() {
+  if (unchecked_malloc || mlx::core::cu::is_available()) return;
+  constexpr int kHeader = 2;     // the offset to the object's top, and its type
+  constexpr int kFunctions = 7;  // allocator.h's five, `malloc` first, and two destructors
+  static void* table[kHeader + kFunctions];
+  void* allocator = &mlx::core::allocator::allocator();
+  void** functions;
+  std::memcpy(&functions, allocator, sizeof functions);
+  std::copy(functions - kHeader, functions + kFunctions, table);
+  functions = table + kHeader;
+  unchecked_malloc = reinterpret_cast<decltype(unchecked_malloc)>(functions[0]);
+  functions[0] = reinterpret_cast<void*>(checked_malloc);
+  std::memcpy(allocator, &functions, sizeof functions);
+}
+#else
+void check_mlx_allocations() {}
+#endif
+
+void park_daemon_threads() {
+  static const auto exiting = std::this_thread::get_id();
+  static const std::terminate_handler usual = std::get_terminate();
+  std::set_terminate([] {
+    while (std::this_thread::get_id() != exiting) pause();
+    usual();
+  });
+}
+
+}  // namespace runner

@@ -1,0 +1,14 @@
+// Two faults of the whole process that only native code can mend. See backends/process.py.
+#pragma once
+
+namespace runner {
+
+// MLX's CPU allocator returns null when memory runs out, and its operations write through that.
+// From here on it throws std::bad_alloc, as the GPUs' allocators do.
+void check_mlx_allocations();
+
+// Call as Python exits. Before 3.14 it ends a daemon thread that asks for the GIL by unwinding its
+// stack, which aborts the process if C++ is on it. From here on such a thread sleeps, as in 3.14.
+void park_daemon_threads();
+
+}  // namespace runner

@@ -1,0 +1,31 @@
+"""What a process must know once it computes: MLX's threads and ours survive no fork or exit."""
+
+import atexit
+import os
+from contextlib import suppress
+from importlib import import_module
+
+from runner.errors import BackendError
+
+_owner: int | None = None  # the process that opened the first backend
+
+
+def claim() -> None:
+    """Call before a backend is opened."""
+    global _owner
+    refuse_fork()
+    if _owner is None:
+        _owner = os.getpid()
+        with suppress(ImportError):  # an install with no compiler goes without
+            native = import_module("runner.backends._native")
+            native.check_mlx_allocations()
+            atexit.register(native.park_daemon_threads)
+
+
+def refuse_fork() -> None:
+    """Raise in a forked child, which would wait for ever on threads that it does not have."""
+    if _owner not in (None, os.getpid()):
+        raise BackendError(
+            "this process was forked after a model was loaded, so it cannot run one.\n"
+            'Use multiprocessing.get_context("spawn"), or load models only after the fork.'
+        )

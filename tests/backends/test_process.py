@@ -1,0 +1,91 @@
+"""A program that forks, or exits while a thread computes. Each runs in a process of its own."""
+
+import subprocess
+import sys
+
+import pytest
+
+from support.media import HELLO
+
+LOAD = """
+import os, sys, threading, warnings
+import runner
+
+warnings.simplefilter("ignore")
+options = {"backend": sys.argv[1], "threads": 2}
+rwkv = runner.load_rwkv("demo", **options)
+whisper = runner.load_whisper(sys.argv[2], **options)
+
+def write():
+    return rwkv.generate("It was", max_tokens=8, temperature=0).read()
+
+def transcribe():
+    return whisper.transcribe(sys.argv[3], fallback=False).read()
+"""
+
+FORK = """
+begun = rwkv.generate("It was", max_tokens=8, temperature=0)
+next(begun)
+if not (child := os.fork()):
+    for attempt in write, transcribe, begun.read, lambda: runner.load_rwkv("demo"):
+        try:
+            attempt()
+        except runner.BackendError as error:
+            print("spawn" in str(error))
+    sys.exit(5)
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), begun.read() == write())
+"""
+
+EXIT = """
+def repeat(work, begun):
+    while True:
+        begun.set()
+        work()
+
+for work in write, transcribe:
+    begun = threading.Event()
+    threading.Thread(target=repeat, args=[work, begun], daemon=True).start()
+    begun.wait()
+threading.Event().wait(0.2)
+"""
+
+
+def run(program, *arguments):
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    return done.returncode, done.stdout.split(), done.stderr
+
+
+def test_a_child_forked_after_a_load_is_told_to_spawn_and_can_exit(backend_name, random_folder):
+    expected = 0, ["True"] * 4 + ["5", "True"], ""
+    assert run(LOAD + FORK, backend_name, random_folder, HELLO) == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS allows little after a fork")
+def test_a_child_forked_before_any_load_can_load_a_model():
+    program = """
+import os, runner
+runner.list_backends()
+if not os.fork():
+    print(len(runner.load_rwkv("demo", backend="cpu").generate("It", max_tokens=3).read()) > 0)
+else:
+    os.wait()
+"""
+    assert run(program) == (0, ["True"], "")
+
+
+def test_a_program_may_exit_while_daemon_threads_compute(backend_name, random_folder):
+    pytest.importorskip("runner.backends._native")
+    assert run(LOAD + EXIT, backend_name, random_folder, HELLO) == (0, [], "")
+
+
+def test_listing_the_backends_and_using_a_cpu_leave_the_environment_alone():
+    program = """
+import os
+before = dict(os.environ)
+import runner
+runner.list_backends()
+runner.load_rwkv("demo", backend="cpu").generate("It", max_tokens=1).read()
+print(*(set(os.environ.items()) ^ set(before.items())))
+"""
+    assert run(program) == (0, [], "")
