@@ -1,7 +1,8 @@
 """Continuous batching, for both models: the one prefill loop and the one decoding loop.
 
 Requests join and leave between steps, each with its own position, options and seed, and each gets
-the answer that it would get alone. A subclass says only how its network is called.
+the answer that it would get alone. A step's work is bounded, and the requests' owners take turns at
+rows and at prefill. A subclass says only how its network is called.
 """
 
 import math
@@ -19,10 +20,14 @@ import numpy as np
 from runner.backends.base import Backend
 from runner.backends.step import StepFunction, runs
 from runner.engine.request import Request
-from runner.engine.sampler import Sampled, Sampler
+from runner.engine.sampler import Sampled, Sampler, Sampling
+from runner.engine.turns import TURN, WaitingQueue
 from runner.errors import BackendError
 
 MAX_REPORTED = 512  # prompt positions whose logits are held at once: 128 MiB for RWKV World
+# While another owner decodes, long prompts get a chunk only once in this many steps. A prompt is
+# short if that many of it fit a chunk.
+PREFILL_PERIOD = 4
 
 R = TypeVar("R", bound=Request)
 S = TypeVar("S")  # the network's state for some rows
@@ -47,7 +52,9 @@ class _Prefill(Generic[R, S]):
 
     request: R
     state: Rows[S]
-    position: int = 0
+    position: int
+    sampling: Sampling
+    served: bool = False  # whether it has had a chunk, which is a whole turn, since it got its row
 
     @property
     def left(self) -> int:
@@ -85,7 +92,10 @@ class Engine(ABC, Generic[R, S]):
         self.batch: Iterable[R] = ()  # the requests in that call, in the order of their rows
         self.on_finish: Callable[[R], None] = lambda _: None  # called at the end of a step
         self._requests: list[R] = []
-        self._waiting: deque[R] = deque()
+        self._waiting = WaitingQueue[R]()
+        self._paused: dict[R, _Prefill[R, S]] = {}  # those of the waiting that have run before
+        self._joined: dict[R, int] = {}  # the step at which each last joined the decoding batch
+        self._steps = self._next_long_prefill = 0
         self._prefilling: deque[_Prefill[R, S]] = deque()
         self._latest: _Step[R, S] | None = None
         self._network_step = backend.compile_step(step)
@@ -117,8 +127,9 @@ class Engine(ABC, Generic[R, S]):
             with active:
                 self._advance()
         except Exception as error:
+            waiting = set(self._waiting)
             for request in self._requests:
-                if request not in self._waiting:
+                if request not in waiting:
                     request.finish("error", error)
             self._recover()
         except BaseException:  # Ctrl-C: half a step cannot be resumed
@@ -128,12 +139,14 @@ class Engine(ABC, Generic[R, S]):
             raise
         for request in self._requests:
             if request.done:
+                self._paused.pop(request, None)
+                self._joined.pop(request, None)
                 self.on_finish(request)
         self._requests = [request for request in self._requests if not request.done]
         if not self._requests:
             self._latest, self._sampler = None, Sampler(self.backend)
             self.batch = ()
-            self._waiting.clear()
+            self._waiting = WaitingQueue()
             self._prefilling.clear()
 
     def run(self, *requests: R) -> None:
@@ -168,6 +181,10 @@ class Engine(ABC, Generic[R, S]):
     def _logits(self, features: mx.array) -> mx.array:
         """float32 (rows, time, vocabulary)."""
 
+    def _copy_row(self, state: Rows[S]) -> S:
+        """One row as a state of its own, for a request that is paused while it decodes."""
+        raise NotImplementedError
+
     def _arrays(self, state: S) -> Sequence[mx.array]:
         """What to evaluate with each chunk, so that no lazy graph grows."""
         return ()
@@ -201,54 +218,108 @@ class Engine(ABC, Generic[R, S]):
             for request in (previous.rows if previous else ())
             if not request.done and len(request.tokens) + ahead < request.max_tokens
         ]
+        self._steps += 1
         joining: list[_Prefill[R, S]] = []
         if self._waiting or self._prefilling:
-            joining = self._prefill(sum(request.rows for request in staying))
+            self.phase = "prefill"
+            staying = self._start_waiting(staying)
+            joining = self._prefill({request.owner for request in staying})
         latest = self._latest = self._decode(staying, joining) if staying or joining else None
-        if previous and ahead:
+        if previous and not previous.delivered:
             self._deliver(previous)
         if latest and (not self.backend.runs_ahead or any(map(_needs_host, latest.rows))):
             self._deliver(latest)
 
-    def _prefill(self, decoding: int) -> list[_Prefill[R, S]]:
-        """Those that are ready to decode. Prompts take turns, so a long one holds up no other."""
-        self.phase = "prefill"
-        self._start_waiting(decoding)
+    def _start_waiting(self, decoding: list[R]) -> list[R]:
+        """As far as there are rows, or others must give them up. Returns those still decoding."""
+        self._prefilling = deque(each for each in self._prefilling if not each.request.done)
+        ages = {request: self._steps - self._joined[request] for request in decoding}
+        ages |= {each.request: TURN * each.served for each in self._prefilling}
+        first, pausing = self._waiting.take(ages, self.capacity)
+        new = [request for request in first if request not in self._paused]
+        admitted = self._admit(new) if new else {}
+        for request, state in admitted.items():
+            request.times.append(time.perf_counter())
+            start = _Prefill(request, (state, [0]), request.cached_tokens, request.sampling)
+            self._paused[request] = start
+        declined = [request for request in new if request not in admitted]
+        for request in reversed(declined):
+            self._waiting.put_back(request)
+        self._prefilling += [self._paused.pop(each) for each in first if each in self._paused]
+        pausing = pausing[: max(len(pausing) - len(declined), 0)]
+        for request in pausing:
+            self._pause(request)
+        return [request for request in decoding if request not in pausing]
+
+    def _pause(self, request: R) -> None:
+        """Take its row away. It will go on as a prompt does that has been read."""
+        if prefill := next((each for each in self._prefilling if each.request is request), None):
+            self._prefilling.remove(prefill)
+            prefill.served = False
+        else:
+            last = self._latest
+            assert last is not None
+            if not last.delivered:
+                self._deliver(last)
+            if request.done:
+                return
+            state = self._copy_row((last.state, last.rows[request])), [0]
+            sampling = self._sampler.paused(last.rows[request][0], request.tokens[-1])
+            prefill = _Prefill(request, state, request.prefill_length, sampling)
+            self._reached(request, state)
+        self._paused[request] = prefill
+        self._waiting.put_back(request)
+
+    def _prefill(self, decoding: set[Hashable]) -> list[_Prefill[R, S]]:
+        """Those that are ready to decode beside these owners.
+
+        Prompts take turns, so a long one holds up no other. Among several owners, the turns go by
+        owner, and short prompts come first.
+        """
         budget = math.inf if self.lockstep else self.backend.prefill_chunk_size
-        ready, unfinished = [], []
+        ready: list[_Prefill[R, S]] = []
+        unfinished: list[_Prefill[R, S]] = []
+        shared = len(decoding | {each.request.owner for each in self._prefilling}) > 1
+        if shared:
+            self._prefilling = deque(sorted(self._prefilling, key=self._is_long))
         while self._prefilling and budget > 0:
+            owner = self._prefilling[0].request.owner
+            if shared and self._is_long(self._prefilling[0]):
+                if decoding - {owner} and self._steps < self._next_long_prefill:
+                    break
+                self._next_long_prefill = self._steps + PREFILL_PERIOD
             group = self._next_group()
             budget -= self._prefill_chunk(group)
             while self.lockstep and group[0].left:
                 self._prefill_chunk(group)
             if group[0].left:
                 unfinished += group
-                continue
-            for prefill in group:
-                request = prefill.request
-                request.times.append(time.perf_counter())
-                self._reached(request, prefill.state)
-                if request.max_tokens:
-                    ready.append(prefill)
-                else:
-                    request.finish("length")
+            else:
+                ready += filter(self._prefilled, group)
+            if shared:
+                self._end_turn(owner)
         self._prefilling += unfinished
         return ready
 
-    def _start_waiting(self, decoding: int) -> None:
-        """In order of arrival, as far as there are rows."""
-        self._prefilling = deque(each for each in self._prefilling if not each.request.done)
-        free = self.capacity - decoding - sum(each.request.rows for each in self._prefilling)
-        first: list[R] = []
-        while self._waiting and (self._waiting[0].done or self._waiting[0].rows <= free):
-            if not (request := self._waiting.popleft()).done:
-                first.append(request)
-                free -= request.rows
-        admitted = self._admit(first) if first else {}
-        self._waiting.extendleft(each for each in reversed(first) if each not in admitted)
-        for request, state in admitted.items():
+    def _is_long(self, prefill: _Prefill[R, S]) -> bool:
+        return prefill.left * PREFILL_PERIOD > self.backend.prefill_chunk_size
+
+    def _end_turn(self, owner: Hashable) -> None:
+        """Its prompts go behind the others of their kind."""
+        self._prefilling = deque(
+            sorted(self._prefilling, key=lambda p: (self._is_long(p), p.request.owner == owner))
+        )
+
+    def _prefilled(self, prefill: _Prefill[R, S]) -> bool:
+        """Whether it goes on to decode."""
+        request = prefill.request
+        self._joined[request] = self._steps
+        if not request.tokens:  # or it was only paused
             request.times.append(time.perf_counter())
-            self._prefilling.append(_Prefill(request, (state, [0]), request.cached_tokens))
+            self._reached(request, prefill.state)
+        if not request.max_tokens:
+            request.finish("length")
+        return not request.done
 
     def _next_group(self) -> list[_Prefill[R, S]]:
         def key(prefill: _Prefill[R, S]) -> object:
@@ -283,7 +354,7 @@ class Engine(ABC, Generic[R, S]):
                     request.on_logits(logits[row])
         mx.eval(features, self._arrays(state))
         for row, prefill in enumerate(group):
-            prefill.state, prefill.position = (state, [row]), stop
+            prefill.state, prefill.position, prefill.served = (state, [row]), stop, True
             self._chunk_done(prefill.request, stop, prefill.state)
         return ids.size
 
@@ -316,10 +387,10 @@ class Engine(ABC, Generic[R, S]):
             self._sampler.keep([])
         new = [prefill for prefill in joining for _ in range(prefill.request.rows)]
         if new:
-            self._sampler.extend([prefill.request.sampling for prefill in new])
+            self._sampler.extend([prefill.sampling for prefill in new])
             parts += [prefill.state for prefill in new]
-            firsts = np.array([prefill.request.prompt[-1] for prefill in new], np.int32)
-            ids.append((firsts, range(len(new))))
+            firsts = [(each.request.tokens or each.request.prompt)[-1] for each in new]
+            ids.append((np.array(firsts, np.int32), range(len(new))))
         rows: dict[R, range] = {}
         owners: list[R] = []
         for request in [*staying, *(prefill.request for prefill in joining)]:

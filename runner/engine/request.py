@@ -1,7 +1,7 @@
 """One piece of work for an engine, and what it has given so far."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
 
 from runner.engine.sampler import Sampling
@@ -19,6 +19,8 @@ class Request:
         self.prompt = prompt
         self.max_tokens = max_tokens
         self.sampling = sampling
+        # Owners share the batch evenly, so one may be paused for another. That is for RWKV alone.
+        self.owner: Hashable = None
         # The last token is the first input to the decoding batch, so a row that joins it needs no
         # other treatment than a row that stays.
         self.prefill_length = len(prompt) - 1

@@ -83,6 +83,10 @@ class RwkvEngine(Engine[RwkvRequest, State]):
     def _logits(self, features: mx.array) -> mx.array:
         return self._network.logits(features)
 
+    def _copy_row(self, state: Rows[State]) -> State:
+        parts, [row] = state
+        return [mx.array(np.array(part[row])[None]) for part in parts]
+
     def _arrays(self, state: State) -> Sequence[mx.array]:
         return state
 

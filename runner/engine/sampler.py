@@ -6,7 +6,7 @@ Nothing here reads a device array, so a GPU can replay it and go on to the next 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -63,6 +63,7 @@ class Sampling:
     logprobs: bool = False  # whether to give each chosen token's log-probability
     # Which tokens may come next, as (vocabulary,) NumPy booleans. Applied after the processors.
     mask: Callable[[], Any] | None = None
+    states: Mapping[LogitProcessor[Any, Any], Any] = field(default_factory=dict)  # if it was paused
 
     @property
     def greedy(self) -> bool:
@@ -150,10 +151,23 @@ class Sampler:
         for processor in sorted(processors, key=lambda processor: processor.order):
             known = processor in self._states
             new = rows if known else [*self._rows, *rows]
-            starts = [(processor.start(row.processors.get(processor)), [0]) for row in new]
+            starts = [
+                (row.states.get(processor) or processor.start(row.processors.get(processor)), [0])
+                for row in new
+            ]
             old = [(self._states[processor], range(len(self._rows)))] if known else []
             parts[processor] = [*old, (gather_rows(starts), range(len(new)))]
         self._regroup([*self._rows, *rows], parts)
+
+    def paused(self, index: int, token: int) -> Sampling:
+        """What `extend` needs for this row to go on later, after the token just sampled."""
+        row, xp, states = self._rows[index], self._backend.xp, {}
+        for processor in row.processors:
+            state = self._states[processor]
+            own = state._make(xp.array(np.array(part[index : index + 1])) for part in state)
+            after = processor.advance(own, xp.array(np.array([token], np.int32)))
+            states[processor] = state._make(map(np.array, after))
+        return replace(row, states=states)
 
     def _regroup(
         self, rows: list[Sampling], parts: Mapping[LogitProcessor[Any, Any], Sequence[Rows]]
