@@ -157,7 +157,11 @@ seed = click.option(
     "--seed", type=click.IntRange(min=0), default=0, metavar="N", help="Default: 0."
 )
 quiet = click.option(
-    "-q", "--quiet", is_flag=True, callback=_hush_downloads, help="No progress or speed on stderr."
+    "-q",
+    "--quiet",
+    is_flag=True,
+    callback=_hush_downloads,
+    help="Only warnings and errors on stderr.",
 )
 
 

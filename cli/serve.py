@@ -12,7 +12,7 @@ from runner.errors import BackendError, UsageError
 from runner.server.limits import Limits
 from runner.speech.options import SpeechOptions
 
-_EXTRA = ("pydantic", "starlette", "uvicorn", "python_multipart")
+_EXTRA = ("prometheus_client", "pydantic", "starlette", "uvicorn", "python_multipart")
 
 
 def _limit(name: str, text: str, most: int | None = None) -> Callable[[Command], Command]:
@@ -65,7 +65,7 @@ def command(host: str, port: int, api_key: str | None, seed: Any, **values: Any)
     loading, tokenizer = options.take(values, *options.LOADING), values.pop("tokenizer")
     speaker_model = values.pop("speaker_model")
     origins, load_state = values.pop("origins"), values.pop("load_state")
-    del values["quiet"]  # it has hushed the downloads
+    quiet = values.pop("quiet")
     if not names:
         raise UsageError("name what to serve: --rwkv MODEL, --whisper MODEL, or both")
     if speaker_model is not None and "whisper" not in names:
@@ -106,4 +106,6 @@ def command(host: str, port: int, api_key: str | None, seed: Any, **values: Any)
         key = api_key and api_key.strip()
         server = running.Server(models, Limits(**values), key, seed, state, origins)
         terminal.emit(f"Serving {' and '.join(names.values())} at {running.url_of(listener)}\n")
+        if not quiet:
+            running.log_requests()
         server.run(listener)

@@ -1,5 +1,6 @@
 """The routes, the API key, and OpenAI's shape for every error."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Collection
@@ -11,12 +12,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from runner.errors import RunnerError
 from runner.server import audio, text
 from runner.server.origins import for_browsers
-from runner.server.protocol import ApiError, json_response
+from runner.server.protocol import ApiError, json_response, shutting_down
 from runner.server.service import Service
 
 
@@ -27,9 +28,6 @@ def make_app(service: Service, api_key: str | None, origins: Collection[str] = (
         | {"backend": served.model.backend.name, "precision": served.model.backend.precision}
         for kind, served in service.models.items()
     }
-
-    async def health(_: Request) -> Response:
-        return json_response({"status": "ok", "requests": service.queued.total()})
 
     async def models(request: Request) -> Response:
         if (name := request.path_params.get("name")) is None:
@@ -48,14 +46,23 @@ def make_app(service: Service, api_key: str | None, origins: Collection[str] = (
         "/v1/audio/translations": partial(audio.respond, service, "translate"),
     }
     routes = [
-        Route("/health", health),
+        Route("/health", service.monitor.health),
+        Route("/metrics", service.monitor.metrics),
         Route("/tokenizer_info", partial(text.tokenizer_info, service)),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", models),
         *(Route(path, respond, methods=["POST"]) for path, respond in posts.items()),
     ]
     # Starlette also passes on an error that only `Exception` matches, for uvicorn to log.
-    handled = (ApiError, RunnerError, HTTPException, ClientDisconnect, Exception)
+    handled = (
+        ApiError,
+        RunnerError,
+        HTTPException,
+        ClientDisconnect,
+        OSError,
+        MemoryError,
+        Exception,
+    )
     inner = Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, _explain))
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -63,10 +70,23 @@ def make_app(service: Service, api_key: str | None, origins: Collection[str] = (
             message = "the API key is missing or wrong; send `Authorization: Bearer KEY`"
             await ApiError(401, message, code="invalid_api_key").response()(scope, receive, send)
             return
-        async with AsyncExitStack() as scope["runner.cleanup"]:
-            await inner(scope, receive, send)
+        started = False
 
-    return for_browsers(app, origins, keyed=bool(api_key))
+        async def noting(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        try:
+            async with AsyncExitStack() as scope["runner.cleanup"]:
+                await inner(scope, receive, noting)
+        except asyncio.CancelledError:  # by uvicorn, which would log a traceback and answer 500
+            scope["runner.status"] = 503
+            if not started:
+                await shutting_down().response()(scope, receive, send)
+
+    guarded = for_browsers(app, origins, keyed=bool(api_key))
+    return service.monitor.watching(guarded, {route.path for route in routes})
 
 
 def _authorised(request: Request, api_key: str) -> bool:

@@ -13,9 +13,10 @@ from starlette.responses import Response
 from runner import Segment
 from runner.audio import AudioOptions, open_audio
 from runner.options import declared
+from runner.server.admission import cleanup
 from runner.server.limits import Limits
 from runner.server.protocol import ApiError, Body, event_stream, json_response
-from runner.server.service import Service, cleanup
+from runner.server.service import Service
 from runner.server.worker import AudioJob, too_long
 from runner.speech.model import WhisperModel
 from runner.speech.options import SpeechOptions
@@ -62,7 +63,7 @@ AudioBody = create_model("AudioBody", __base__=_OpenAiFields, **_option_fields)
 
 
 async def respond(service: Service, task: str, request: Request) -> Response:
-    limited = service.admit(request, "whisper", service.limits.max_upload_mb)
+    limited = service.admit(request, "whisper")
     form = await cleanup(request).enter_async_context(limited.form(max_files=1, max_fields=64))
     body = AudioBody.parse(_values(form))
     model: WhisperModel = service.find("whisper", body.model)
@@ -82,6 +83,7 @@ async def respond(service: Service, task: str, request: Request) -> Response:
 
     job = AudioJob(upload.file, options, streamed)
     pieces = service.start(request, job)
+    cleanup(request).callback(lambda: service.monitor.audio_seconds.inc(job.seconds))
     if streamed:
         return await event_stream(_events(pieces, style == "diarized_json"))
     segments = [segment async for segment in pieces]
@@ -93,8 +95,8 @@ async def respond(service: Service, task: str, request: Request) -> Response:
         elif style == "diarized_json":
             spoken = list(map(_diarized, segments))
             answer |= {"task": task, "duration": job.transcriber.duration, "segments": spoken}
-        seconds = math.ceil((job.transcriber.duration or 0) - float(options.start or 0))
-        return json_response(answer | {"usage": {"type": "duration", "seconds": seconds}})
+        usage = {"type": "duration", "seconds": math.ceil(job.seconds)}
+        return json_response(answer | {"usage": usage})
     writer = FORMATS[style]()
     return Response("".join(render(writer, segments, {})), media_type=writer.media_type)
 

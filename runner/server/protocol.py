@@ -1,21 +1,25 @@
 """What all routes share of OpenAI's protocol: errors, fields and event streams."""
 
+import errno
 import json
 import re
 import reprlib
 from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.responses import Response, StreamingResponse
 
 from runner.errors import InputError, RunnerError, UsageError
+from runner.server.limits import Limits
 
 Parsed = TypeVar("Parsed", bound="Body")
 
 MAX_FIELDS = 256
 _TYPE_NAME = re.compile(r"str|int|bool|\w[\w-]*\[.*")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_SHORTAGES = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE
 
 
 class ApiError(Exception):
@@ -35,15 +39,39 @@ class ApiError(Exception):
             return cls(400, str(error))
         if isinstance(error, RunnerError):
             return cls(500, str(error))
+        if isinstance(error, MemoryError):
+            return cls(503, "the server is out of memory; try again shortly")
+        if isinstance(error, OSError) and error.errno in _SHORTAGES:
+            return cls(503, f"the server cannot store the request: {error.strerror}")
         return cls(500, f"the server failed with {type(error).__name__}; its log has the cause")
 
     def response(self) -> Response:
         response = json_response(self.body, self.status)
-        if self.status == 429:
+        if self.status in (429, 503):
             response.headers["Retry-After"] = "1"
         elif self.status == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
         return response
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "the server is shutting down")
+
+
+def parse_json(data: bytes, limits: Limits) -> Any:
+    """None if it is not JSON. Values are counted first: they take far more than their text."""
+    text = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside_strings = text[~np.logical_xor.accumulate(text == ord('"'))].tobytes()
+    for marks, most, what in (
+        (b"{[", limits.max_containers, "objects and arrays"),
+        (b",", limits.max_prompt_tokens + 4 * limits.max_containers, "values"),
+    ):
+        if sum(map(outside_strings.count, marks)) > most:
+            raise ApiError(400, f"the request is over the limit of {most} {what}")
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError):
+        return None
 
 
 def json_response(body: object, status: int = 200) -> Response:

@@ -13,13 +13,17 @@ import python_multipart  # noqa: F401  (Starlette would miss it only at the firs
 import uvicorn
 
 from runner import BackendError, RunnerWarning
+from runner.server import connections
+from runner.server.admission import Admission
 from runner.server.app import make_app
 from runner.server.limits import Limits
+from runner.server.monitoring import Monitor, access_log
 from runner.server.service import Served, Service
 from runner.server.worker import Worker
 from runner.text.state import RwkvState
 
 _GRACE_S = 2  # for the last answers to be sent
+_OWN_DESCRIPTORS = 48  # kept from uploads, for imports, models and the event loop
 
 
 def listen(host: str, port: int, api_key: str | None) -> socket.socket:
@@ -45,6 +49,14 @@ def url_of(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
 
 
+def log_requests() -> None:
+    """A line for each on stderr."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
+    access_log.addHandler(handler)
+    access_log.setLevel(logging.INFO)
+
+
 class Server:
     def __init__(
         self,
@@ -57,9 +69,15 @@ class Server:
     ) -> None:
         loaded = [served.model for served in models.values()]
         self.worker = Worker(loaded, limits)
-        app = make_app(Service(models, limits, self.worker, seed, state), api_key, origins)
+        descriptors = connections.raise_descriptor_limit() - _OWN_DESCRIPTORS
+        admission = Admission(
+            limits, lambda: descriptors - len(self._http.server_state.connections)
+        )
+        monitor = Monitor(self.worker, admission, limits)
+        service = Service(models, limits, self.worker, admission, monitor, seed, state)
         config = uvicorn.Config(
-            app,
+            make_app(service, api_key, origins),
+            http=connections.with_deadlines(limits),
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -67,12 +85,11 @@ class Server:
             access_log=False,
             timeout_graceful_shutdown=_GRACE_S,
         )
-        self._http = uvicorn.Server(config)
+        self._http: uvicorn.Server = uvicorn.Server(config)
         # Each batch size has buffers of its own sizes, so a server fills whatever cache it has.
         backend = loaded[0].backend
         self._cache_limit = min(backend.buffer_cache_limit(), backend.memory() // 32)
-        # asyncio warns of each write to a client that has just hung up.
-        logging.getLogger("asyncio").setLevel(logging.ERROR)
+        logging.getLogger("asyncio").addFilter(connections.is_worth_logging)
 
     def run(self, listener: socket.socket) -> None:
         """Serve until `worker.stop` or an interrupt."""

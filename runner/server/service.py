@@ -1,22 +1,26 @@
 """What a route needs: the models by name, the limits, and a way to the worker."""
 
 import asyncio
-from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.types import Message
 
+from runner.server.admission import Admission, cleanup
 from runner.server.limits import Limits
+from runner.server.monitoring import Monitor
 from runner.server.protocol import ApiError
 from runner.server.worker import Job, Worker
 from runner.speech.model import WhisperModel
 from runner.text.model import RwkvModel
 from runner.text.state import RwkvState
+
+Result = TypeVar("Result")
+_SMALL_BYTES = 16 << 10
 
 
 @dataclass(frozen=True)
@@ -31,9 +35,11 @@ class Service:
     models: dict[str, Served]  # by kind: "rwkv" and "whisper"
     limits: Limits
     worker: Worker
+    admission: Admission
+    monitor: Monitor
     seed: int | Literal["random"]
     state: RwkvState | None = None  # that every text starts from
-    queued: Counter[str] = field(default_factory=Counter)
+    _large: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def names(self, kind: str) -> set[str]:
         """What a request may call a model. A name is only ever compared, never opened."""
@@ -52,32 +58,17 @@ class Service:
             raise ApiError(404, message, "model", "model_not_found")
         return self.models[kind].model
 
-    def admit(self, request: Request, kind: str, megabytes: int) -> Request:
-        """Take a place in the queue. Returns the request with its body's size and pace limited."""
+    def admit(self, request: Request, kind: str) -> Request:
         self.find(kind, None)
-        too_large = ApiError(
-            413, f"the request is over the limit of {megabytes} MiB", code="request_too_large"
-        )
-        left = megabytes << 20
-        if int(request.headers.get("content-length", 0)) > left:
-            raise too_large
-        if self.queued[kind] >= self.limits.max_queue:
-            message = f"the queue is full, at {self.limits.max_queue} requests; try again shortly"
-            raise ApiError(429, message, code="queue_full")
-        self.queued[kind] += 1
-        cleanup(request).callback(self.queued.subtract, [kind])
+        return self.admission.admit(request, kind)
 
-        async def receive() -> Message:
-            nonlocal left
-            try:
-                message = await asyncio.wait_for(request.receive(), self.limits.stall_s)
-            except asyncio.TimeoutError:
-                raise ApiError(408, "the request's body stopped arriving") from None
-            if (left := left - len(message.get("body", b""))) < 0:
-                raise too_large
-            return message
-
-        return Request(request.scope, receive)
+    async def prepare(
+        self, request: Request, work: Callable[..., Result], *arguments: Any
+    ) -> Result:
+        """Off the event loop. Large requests go one at a time, since they hold Python's lock."""
+        small = int(request.headers.get("content-length", _SMALL_BYTES)) < _SMALL_BYTES
+        async with nullcontext() if small else self._large:
+            return await run_in_threadpool(work, *arguments)
 
     def start(self, request: Request, job: Job) -> AsyncIterator[Any]:
         """The job's pieces. It is cancelled when the client leaves or the response ends."""
@@ -87,13 +78,12 @@ class Service:
                 pass
             job.cancel()
 
+        def end() -> None:
+            job.cancel()
+            if job.error:
+                request.scope["runner.status"] = job.error.status
+
         cleanup(request).callback(asyncio.create_task(watch()).cancel)
-        cleanup(request).callback(job.cancel)
+        cleanup(request).callback(end)
         self.worker.submit(job)
         return job.results()
-
-
-def cleanup(request: Request) -> AsyncExitStack:
-    """Unwound once the response has been sent, or has failed."""
-    stack: AsyncExitStack = request.scope["runner.cleanup"]
-    return stack

@@ -1,20 +1,18 @@
 """/v1/completions, /v1/chat/completions, and the tokenizer's routes."""
 
-import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
 from runner import UsageError
 from runner.server import bodies
 from runner.server.choices import END_OF_TEXT, ChatChoice, CompletionChoice, Json
-from runner.server.protocol import ApiError, Body, event_stream, json_response
+from runner.server.protocol import ApiError, Body, event_stream, json_response, parse_json
 from runner.server.service import Service
 from runner.server.worker import ReadAhead, TextJob
 from runner.text.model import RwkvModel
@@ -108,7 +106,7 @@ async def tokenize(service: Service, request: Request) -> Response:
     if body.prompt == END_OF_TEXT and model.tokenizer.end_of_text is not None:
         tokens = [model.tokenizer.end_of_text]  # how a client finds its id
     else:
-        tokens = await run_in_threadpool(model.tokenizer.encode, body.prompt)
+        tokens = await service.prepare(request, model.tokenizer.encode, body.prompt)
     most = service.limits.max_prompt_tokens
     return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": most})
 
@@ -119,18 +117,16 @@ async def detokenize(service: Service, request: Request) -> Response:
         return json_response({"prompt": END_OF_TEXT})
     if len(body.tokens) > (most := service.limits.max_prompt_tokens):
         raise ApiError(400, f"tokens is over the limit of {most}", "tokens")
-    ids = await run_in_threadpool(model.token_ids, body.tokens)
+    ids = await service.prepare(request, model.token_ids, body.tokens)
     return json_response({"prompt": model.tokenizer.decode(ids)})
 
 
 async def _read(service: Service, request: Request, kind: type[Parsed]) -> tuple[Parsed, RwkvModel]:
-    data = await service.admit(request, "rwkv", service.limits.max_json_mb).body()
-    try:
-        document = json.loads(data)
-    except (ValueError, RecursionError):
-        document = None
-    body = await run_in_threadpool(kind.parse, document)
-    return body, service.find("rwkv", document.get("model"))
+    def parse(data: bytes) -> Any:
+        return kind.parse(parse_json(data, service.limits))
+
+    body = await service.prepare(request, parse, await service.admit(request, "rwkv").body())
+    return body, service.find("rwkv", body.model)
 
 
 def _message(message: bodies.Message) -> Json:
@@ -203,8 +199,7 @@ async def _answer(
     next_turn: Callable[[Choice], ReadAhead | None] = lambda _: None,
 ) -> Response:
     """`source` is the field that the prompt is in."""
-    # Tokenising a long prompt, or compiling a schema, would hold up the event loop.
-    choices = await run_in_threadpool(_make, service, unmade, source)
+    choices = await service.prepare(request, _make, service, unmade, source)
     requests = [choice.request for choice in choices]
     if not body.cache_prompt:
         for each in requests:
@@ -218,6 +213,8 @@ async def _answer(
         read = sum(each.prompt_tokens for each in requests[:: body.n])
         cached = sum(each.cached_prompt_tokens for each in requests[:: body.n])
         written = sum(len(each.tokens) for each in requests)
+        for kind, count in ("prompt", read), ("cached", cached), ("completion", written):
+            service.monitor.tokens.labels(kind).inc(count)
         usage = {
             "prompt_tokens": read,
             "completion_tokens": written,

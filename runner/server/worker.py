@@ -16,7 +16,7 @@ from runner.engine.prefix import CachingEngine, PrefixCache
 from runner.engine.rwkv import RwkvEngine, RwkvRequest
 from runner.errors import RunnerError
 from runner.server.limits import Limits
-from runner.server.protocol import ApiError
+from runner.server.protocol import ApiError, shutting_down
 from runner.speech.model import WhisperModel
 from runner.speech.options import MAX_BEAM_SIZE, SpeechOptions
 from runner.speech.scheduler import Scheduler
@@ -29,6 +29,7 @@ log = logging.getLogger("runner.server")
 # Makes a request whose prompt is worth having in the cache, if there is nothing else to do.
 ReadAhead = Callable[[], RwkvRequest]
 _IDLE_S = 0.1  # a program's next turn comes sooner, and is quicker read in one piece
+_FIRST_TURN_S = 60  # of a recording
 
 
 class Job:
@@ -73,6 +74,8 @@ class TextJob(Job):
     def __init__(self, requests: Sequence[TextRequest], streamed: bool) -> None:
         super().__init__(streamed)
         self.requests = requests
+        for request in requests:
+            request.owner = id(self)
         self._sent = dict.fromkeys(range(len(requests)), 0)  # tokens, of unfinished choices
 
     def collect(self) -> None:
@@ -98,6 +101,11 @@ class AudioJob(Job):
         super().__init__(streamed)
         self.file, self.options = file, options
         self.transcriber: Transcriber | None = None
+
+    @property
+    def seconds(self) -> float:
+        """Of the recording, that are done."""
+        return self.transcriber.position - float(self.options.start or 0) if self.transcriber else 0
 
     def collect(self, limits: Limits) -> None:
         if transcriber := self.transcriber:
@@ -135,6 +143,17 @@ class Worker:
         self._texts: list[TextJob] = []
         self._audios: list[AudioJob] = []
         self._text_owed = 0.0  # seconds that transcription has had beyond its half
+        self._step_began: float | None = None
+        self.stopped = False
+
+    @property
+    def jobs(self) -> int:
+        return len(self._texts) + len(self._audios)
+
+    def step_s(self) -> float:
+        """For how long the step under way has run."""
+        began = self._step_began
+        return 0 if began is None else time.perf_counter() - began
 
     def submit(self, job: Job | ReadAhead) -> None:
         self._inbox.put(job)
@@ -148,15 +167,16 @@ class Worker:
             while self._receive():
                 self._turn()
         finally:
+            self.stopped = True
             left: list[Job] = [*self._texts, *self._audios]
             while not self._inbox.empty():
                 left += [job for job in [self._inbox.get()] if isinstance(job, Job)]
             for job in left:
-                job.end(ApiError(503, "the server is shutting down"))
+                job.end(shutting_down())
             _wake(left)
 
     def _receive(self) -> bool:
-        while not (self._texts or self._audios) or not self._inbox.empty():
+        while not self.jobs or not self._inbox.empty():
             try:
                 job = self._inbox.get(timeout=_IDLE_S if self._read_ahead else 1)
             except queue.Empty:
@@ -187,13 +207,14 @@ class Worker:
 
     def _turn(self) -> None:
         """A step that encodes audio takes far longer than a token: they share time, not turns."""
-        began = time.perf_counter()
+        began = self._step_began = time.perf_counter()
         if self._audios and (self._text_owed <= 0 or not self._texts):
             self._transcribe()
             self._text_owed = time.perf_counter() - began
         else:
             self._generate()
             self._text_owed -= time.perf_counter() - began
+        self._step_began = None
 
     def _generate(self) -> None:
         assert self._engine is not None
@@ -208,11 +229,9 @@ class Worker:
 
     def _transcribe(self) -> None:
         assert self._scheduler is not None
-        jobs, most = self._audios[: self._limits.transcriptions], self._limits.max_audio_minutes
-        for job in jobs:
-            if not (job.transcriber or job.ended):
-                job.transcriber = self._scheduler.add(job.file, job.options, max_seconds=60 * most)
+        self._start_recordings(self._scheduler)
         self._scheduler.step()
+        jobs = [job for job in self._audios if job.transcriber]
         for job in jobs:
             job.collect(self._limits)
         _wake([job for job in jobs if job.ended or (job.streamed and job.pieces)])
@@ -220,6 +239,16 @@ class Worker:
             self._audios.remove(job)
             if job.transcriber:
                 job.transcriber.close()
+
+    def _start_recordings(self, scheduler: Scheduler) -> None:
+        """Short ones go in order of arrival. A long one keeps its place for its first minute."""
+        most, max_seconds = self._limits.transcriptions, 60 * self._limits.max_audio_minutes
+        going = [job for job in self._audios if job.transcriber]
+        room = most - sum(job.seconds < _FIRST_TURN_S for job in going)
+        waiting = [job for job in self._audios if not (job.transcriber or job.ended)]
+        for place, job in enumerate(waiting[: max(room, 0)], len(going)):
+            job.transcriber = scheduler.add(job.file, job.options, max_seconds=max_seconds)
+            job.transcriber.reads_ahead &= place < most  # which takes threads and memory
 
 
 def _wake(jobs: Sequence[Job]) -> None:

@@ -1,6 +1,6 @@
 """The log-mel spectrogram that Whisper's encoder takes, a window at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import numpy as np
@@ -43,8 +43,8 @@ def read_frames(buffer: SampleBuffer, first: int, bins: int) -> tuple[Floats, fl
     return levels[:whole], float(levels.max())
 
 
-def loudest_values(channels: Sequence[SampleBuffer], bins: int) -> list[float]:
-    """Of each whole channel. They are read in step, so that little is held."""
+def loudest_values(channels: Sequence[SampleBuffer], bins: int) -> Iterator[list[float]]:
+    """Of each channel so far, after each window. They are read in step, so that little is held."""
     loudest = [SILENCE] * len(channels)
     first = channels[0].origin // HOP
     while first * HOP - _REACH < channels[0].length:
@@ -52,7 +52,7 @@ def loudest_values(channels: Sequence[SampleBuffer], bins: int) -> list[float]:
         found = (read_frames(channel, first, bins)[1] for channel in channels)
         loudest = list(map(max, loudest, found))
         first += WINDOW_FRAMES
-    return loudest
+        yield loudest
 
 
 def past_gap(buffer: SampleBuffer, frame: int) -> int:

@@ -204,7 +204,7 @@ class Transcriber:
         return False
 
     def _open(self) -> Generator[Update | None, None, None]:
-        """It yields only while it finds the speakers, which takes a pass of its own."""
+        """It yields while it finds the loudest value or the speakers: each takes a whole pass."""
         options, origin = self._options, self._start.position
         audio = self._files.enter_context(open_audio(self._source, options, self._max_seconds))
         self._name, self._from_pipe = audio.name, not audio.rereadable
@@ -213,7 +213,9 @@ class Transcriber:
         loudest = None
         if not options.vad and audio.rereadable:
             previews = [SampleBuffer(stream, origin) for stream in audio.streams()]
-            loudest = loudest_values(previews, self._model.network.encoder.mel_bins)
+            for so_far in loudest_values(previews, self._model.network.encoder.mel_bins):
+                loudest = so_far
+                yield None
         if self._speakers:
             streams = [(yield from self._speakers.find(audio, origin, self.duration, self._files))]
             self._resume, self._from_pipe = self._speakers.resume, False

@@ -3,6 +3,9 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
+from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import openai
 import pytest
@@ -11,7 +14,7 @@ import runner
 from runner.server.running import warn_if_open
 from support import RUNNER
 from support.random_weights import random_time_states
-from support.server import client_for
+from support.server import FORM, answer, client_for, form, send, wait_for_requests
 from support.text import write_model
 
 
@@ -33,12 +36,58 @@ def test_it_serves_on_loopback_with_the_environments_key_until_stopped(stop, cod
         with client_for(url) as client, pytest.raises(openai.AuthenticationError):
             client.models.list()
         process.send_signal(stop)
-        assert ("".join(process.communicate(timeout=60)).strip(), process.returncode) == ("", code)
+        out, log = process.communicate(timeout=60)
     finally:
         process.kill()
+    assert (out, process.returncode) == ("", code)
+    assert [line.split()[1:5] for line in log.strip().splitlines()] == [
+        ["127.0.0.1", "POST", "/v1/completions", "200"],
+        ["127.0.0.1", "GET", "/v1/models", "401"],
+    ]
     assert (
         reply.choices[0].text == runner.load_rwkv(path).generate("a", max_tokens=5, seed=4).read()
     )
+
+
+@contextmanager
+def started(folder, limit="true"):
+    """A quiet server of that Whisper model, which must write no traceback."""
+    script = f'{limit} && exec "$0" serve --whisper "$1" --port 0 --quiet'
+    pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(["sh", "-c", script, RUNNER, folder], text=True, **pipes) as process:
+        try:
+            port = urlsplit(process.stdout.readline().split()[-1]).port
+            yield SimpleNamespace(address=("127.0.0.1", port), process=process)
+        finally:
+            process.terminate()
+        log = process.communicate(timeout=60)[1]
+    assert "Traceback" not in log and "POST" not in log
+
+
+def begin_upload(server):
+    """Enough of one that it goes to a file."""
+    begun = form(bytes(1 << 20) + bytes(99))[:-20]
+    return send(server, "/v1/audio/transcriptions", begun, len(begun) + 20, FORM)
+
+
+def test_an_upload_that_sigterm_cuts_short_is_told_so(random_folder):
+    with started(random_folder) as server:
+        upload = begin_upload(server)
+        wait_for_requests(server, 1)
+        server.process.terminate()
+        status, reply = answer(upload)
+        assert server.process.wait(60) == 143
+    assert (status, reply["error"]["message"]) == (503, "the server is shutting down")
+
+
+@pytest.mark.parametrize(("limit", "refused"), [("ulimit -Sn 100", False), ("ulimit -n 100", True)])
+def test_a_low_limit_on_descriptors_is_raised_or_kept_to(random_folder, limit, refused):
+    with started(random_folder, limit) as server:
+        uploads = [begin_upload(server) for _ in range(50)]
+        for upload in uploads:
+            upload.sendall(form(bytes(99))[-20:])
+        statuses = {answer(upload)[0] for upload in uploads}
+    assert statuses == ({400, 503} if refused else {400})  # zeros are no recording
 
 
 def test_a_taken_port_is_reported_before_a_model_is_looked_for(cli):

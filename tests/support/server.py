@@ -4,16 +4,17 @@ import json
 import socket
 import threading
 import time
-from contextlib import contextmanager
-from http.client import HTTPResponse
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection, HTTPResponse
 from types import SimpleNamespace
-from urllib.request import ProxyHandler, build_opener
 
 import openai
 
 from runner.server import running
 from runner.server.limits import Limits
 from runner.server.service import Served
+
+FORM = "Content-Type: multipart/form-data; boundary=cut\r\n"
 
 
 @contextmanager
@@ -49,6 +50,14 @@ def send(server, path, body=b"", length=None, headers=""):
     return connection
 
 
+def form(file, **fields):
+    """The body of an upload, to be sent with the `FORM` header."""
+    parts = [f'name="{name}"\r\n\r\n{value}'.encode() for name, value in fields.items()]
+    parts.append(b'name="file"; filename="a"\r\n\r\n' + file)
+    start = b"--cut\r\nContent-Disposition: form-data; "
+    return b"".join(start + part + b"\r\n" for part in parts) + b"--cut--\r\n"
+
+
 def answer(connection):
     """The status and the JSON body."""
     with connection, HTTPResponse(connection) as response:
@@ -56,11 +65,18 @@ def answer(connection):
         return response.status, json.loads(response.read())
 
 
+def get(server, path):
+    """The status and the body."""
+    with closing(HTTPConnection(*server.address, timeout=60)) as connection:
+        connection.request("GET", path)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
 def wait_for_requests(server, count):
     """Until the server has that many in hand."""
     for _ in range(6000):
-        with build_opener(ProxyHandler({})).open(server.url[:-3] + "/health") as response:
-            if json.load(response) == {"status": "ok", "requests": count}:
-                return
+        if json.loads(get(server, "/health")[1]) == {"status": "ok", "requests": count}:
+            return
         time.sleep(0.01)
     raise AssertionError(f"the server never had {count} requests")

@@ -55,7 +55,9 @@ class Excerpts:
         audio = self._files.enter_context(open_audio(self._path, options))
         origin = round(float(options.start or 0) * SAMPLE_RATE)
         if not options.vad:
-            [self._loudest] = loudest_values([SampleBuffer(audio.streams()[0], origin)], self._bins)
+            [self._loudest] = max(
+                loudest_values([SampleBuffer(audio.streams()[0], origin)], self._bins)
+            )
         self._buffer = SampleBuffer(audio.streams()[0], origin)
         self._chunks: Iterator[Chunk] = detect_speech(
             self._buffer, RECORDED.stride, options.vad_threshold

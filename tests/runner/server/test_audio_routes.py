@@ -1,10 +1,14 @@
+import errno
 import io
 import json
 import socket
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import count, repeat
 
+import av
 import numpy as np
 import openai
 import pytest
@@ -15,7 +19,7 @@ from runner.speech import speaker_models, transcriber
 from runner.speech.progress import WindowResult
 from runner.speech.tasks import Future
 from support import ROOT
-from support.server import answer, send, serving, wait_for_requests
+from support.server import FORM, answer, form, send, serving, wait_for_requests
 from support.speakers import Pitches
 from support.text import tiny_model
 
@@ -202,6 +206,58 @@ def test_an_endless_transcription_starves_nothing_and_ends_with_its_client(serve
     wait_for_requests(server, 0)
     transcribe(server, flac(np.zeros(1600)))
     assert closed == [True]
+
+
+def test_long_recordings_do_not_keep_a_short_one_waiting(whisper, monkeypatch):
+    usual = transcriber.transcribe_speech
+
+    def endless_in_german(context, buffer, progress):
+        if context.options.language != "de":
+            return usual(context, buffer, progress)
+        said = [runner.Segment(0, 0, 0, 1, "a", (), 0, 0, 0, 0)]
+        return (Future.of(WindowResult(16000 * end, said * (end == 1))) for end in count(1))
+
+    monkeypatch.setattr(transcriber, "transcribe_speech", endless_in_german)
+    with (
+        serving(whisper=whisper, transcriptions=1) as server,
+        transcribe(server, language="de", stream=True),
+    ):
+        assert "welcome" in transcribe(server).text
+
+
+def test_the_pass_before_sequential_decoding_lets_others_by_and_ends_with_its_client(
+    server, monkeypatch
+):
+    monkeypatch.setattr(transcriber, "loudest_values", lambda *_: repeat([0.0]))
+    fields = form(flac(np.zeros(1600)), vad="false")
+    with send(server, "/v1/audio/transcriptions", fields, headers=FORM):
+        while not server.worker.jobs:
+            time.sleep(0.01)
+        assert "welcome" in transcribe(server).text
+    wait_for_requests(server, 0)
+
+
+@pytest.mark.parametrize("flags", [{}, {"vad": "false"}], ids=["vad", "sequential"])
+def test_a_small_file_whose_clock_runs_for_days_is_refused(server, flags):
+    file = io.BytesIO()
+    with av.open(file, "w", format="matroska", options={"live": "1"}) as container:
+        stream = container.add_stream("pcm_s16le", 16000, layout="mono")
+        for hour in range(82):
+            frame = av.AudioFrame.from_ndarray(np.zeros((1, 1600), np.int16), layout="mono")
+            frame.sample_rate, frame.pts = 16000, hour * 3600 * 16000
+            container.mux(stream.encode(frame))
+    upload = form(file.getvalue(), **flags)
+    assert answer(send(server, "/v1/audio/transcriptions", upload, headers=FORM))[0] == 413
+
+
+def test_a_full_disk_is_named(server, monkeypatch):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(tempfile.SpooledTemporaryFile, "rollover", no_space)
+    with pytest.raises(openai.InternalServerError, match="No space left") as refusal:
+        transcribe(server, bytes(3 << 19))
+    assert refusal.value.status_code == 503
 
 
 def test_a_failure_while_transcribing_reaches_the_client(server, monkeypatch):

@@ -50,7 +50,7 @@ def test_the_loudest_value_counts_the_very_last_sample(length):
     samples = np.zeros(length, np.float32)
     samples[-1] = 1
     expected = plain_levels(samples, 80).max()
-    assert loudest_values([buffer_of([samples])], 80)[0] == pytest.approx(expected, abs=1e-4)
+    assert max(loudest_values([buffer_of([samples])], 80))[0] == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_buffer_skips_far_ahead_without_holding_what_it_passes():
