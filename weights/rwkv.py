@@ -77,7 +77,8 @@ def open_rwkv(model: str | Path, revision: str | None = None, offline: bool = Fa
     except ModelError as error:
         if SHORT_NAMES["rwkv"].get(name, name) != DEFAULT_RWKV:
             raise
-        raise ModelError(f"{error}\n`model='demo'` is a toy that needs no download.") from error
+        advice = "That is the default model. `model='demo'` is a toy that needs no download."
+        raise ModelError(f"{error}\n{advice}") from error
     return as_rwkv(published)
 
 

@@ -70,6 +70,12 @@ def locate(model: str, revision: str | None, offline: bool, family: Family | Non
         if revision is not None:
             raise UsageError(f"`revision=` is for Hub repos, and {model} is on this machine")
         return _on_disk(model, Path(path))
+    if link := hub.read_link(target):
+        target, revision = link[0], revision or link[1]
+    elif target.count("/") > 1 and ":" not in target and target.endswith(SUFFIXES):
+        account, name, rest = target.split("/", 2)
+        if not os.path.exists(account):  # noqa: PTH110 - or it is a mistyped path
+            target = f"{account}/{name}:{rest}"
     repo, _, file = target.partition(":")
     if hub.REPO_ID.fullmatch(repo) and not repo.endswith(SUFFIXES):
         return _on_hub(target, repo, file, revision, offline)

@@ -117,6 +117,7 @@ def serving(home, monkeypatch):
             "ENDPOINT": hub.url,
             "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
             "HF_HUB_CACHE": str(hub.cache),
+            "HF_ASSETS_CACHE": str(home / "assets"),
             "HF_HUB_OFFLINE": False,
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
             "HF_HUB_DISABLE_TELEMETRY": True,

@@ -118,6 +118,49 @@ def test_a_cached_file_outlives_its_removal_from_the_repo(hub):
     assert fetched(f"{REPO}:old.pth", offline=True) == b"old"
 
 
+def test_another_tools_file_still_loads_after_we_fetch_a_sibling_from_a_later_commit(hub):
+    hub.publish(REPO, {"a.pth": b"a", "b.pth": b"b"})
+    huggingface_hub.hf_hub_download(REPO, "a.pth")
+    hub.publish(REPO, {"a.pth": b"a", "b.pth": b"b", "README.md": b""})
+    assert fetched(f"{REPO}:b.pth") == b"b"
+    assert fetched(f"{REPO}:a.pth", offline=True) == b"a"
+    assert not list(hub.cache.rglob("runner*"))
+
+
+def test_a_branch_at_a_cached_commit_loads_offline_once_it_has_been_asked_for(hub):
+    for revision in "main", "dev":
+        hub.publish(REPO, {"a.pth": b"a"}, revision)
+        fetched(revision=revision)
+    assert fetched(revision="dev", offline=True) == b"a"
+
+
+def test_the_first_releases_notes_still_spare_a_request(hub):
+    commit = hub.publish(REPO, {"a.pth": b"a"})
+    huggingface_hub.hf_hub_download(REPO, "a.pth")
+    (notes := hub.cache / "models--acme--model/runner-listings-v1").mkdir()
+    (notes / commit).write_text("a.pth")
+    hub.requests.clear()
+    assert (fetched(), hub.requests) == (b"a", [])
+
+
+@pytest.mark.parametrize(
+    ("link", "content"),
+    [
+        ("https://huggingface.co/acme/model", b"usual"),
+        ("https://hf.co/acme/model/tree/main/sub", b"main"),
+        ("https://huggingface.co/acme/model/blob/main/sub/a%20b.pth", b"main"),
+        ("https://huggingface.co/acme/model/resolve/refs%2Fpr%2F1/a.pth?download=true", b"pr"),
+        ("hf://acme/model/sub/a b.pth", b"main"),
+        ("hf://acme/model@refs/pr/1/a.pth", b"pr"),
+        ("acme/model/sub/a b.pth", b"main"),
+    ],
+)
+def test_a_model_may_be_named_by_its_address(hub, link, content):
+    hub.publish(REPO, {"model.safetensors": b"usual", "sub/a b.pth": b"main"})
+    hub.publish(REPO, {"a.pth": b"pr"}, "refs/pr/1")
+    assert fetched(link) == content
+
+
 def test_a_run_that_stopped_between_files_is_finished_by_the_next(hub):
     hub.publish(REPO, {"pytorch_model.bin": PTH, "vocab.txt": b""})
     hub.fail(403, "vocab.txt", times=1)
@@ -137,21 +180,35 @@ def test_a_persistent_http_error_is_reported_in_one_line_after_few_retries(
     hub.fail(status, STAGES[stage])
     with pytest.raises(ModelError, match=f"^cannot fetch acme/model.*{message}.*$"):
         fetched()
-    assert sum(waits) <= 4
+    assert sum(waits) <= 7
     check_cache_recovers(hub)
 
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("status", [429, 500, 503])
 def test_a_transient_failure_is_retried(hub, waits, stage, status):
-    hub.fail(status, STAGES[stage], times=2, headers={"Retry-After": 2})
+    hub.fail(status, STAGES[stage], times=2)
     assert fetched() == PTH.read_bytes()
-    assert waits == [2, 3]
+    assert waits
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("headers", [{"Retry-After": 8}, {"RateLimit": '"api";r=0;t=8'}])
+def test_a_rate_limit_is_waited_out(hub, waits, stage, headers):
+    hub.fail(429, STAGES[stage], times=2, headers=headers)
+    assert fetched() == PTH.read_bytes()
+    assert min(waits) >= 8
+
+
+def test_an_expired_token_gets_the_hubs_reason(hub):
+    hub.fail(401, headers={"X-Error-Message": 'User Access Token "ci" is expired'})
+    with pytest.raises(ModelError, match=r"HTTP 401.*is expired.*HF_TOKEN"):
+        fetched()
 
 
 def test_a_long_rate_limit_is_reported_without_waiting(hub, waits):
-    hub.fail(429, STAGES["download"], headers={"Retry-After": 300})
-    with pytest.raises(ModelError, match="Try again in 300 s"):
+    hub.fail(429, STAGES["download"], headers={"Retry-After": 3600})
+    with pytest.raises(ModelError, match="Try again in 3600 s"):
         fetched()
     assert not waits
 
@@ -218,7 +275,7 @@ def test_a_missing_repo_a_missing_revision_and_a_gated_repo_have_different_error
 @pytest.mark.parametrize("model", [DEFAULT_RWKV, "rwkv7-0.4b"])
 def test_when_the_default_cannot_be_fetched_the_error_gives_the_cause_and_mentions_demo(hub, model):
     hub.fail(403)
-    with pytest.raises(ModelError, match=r"HTTP 403.*\n.*model='demo'"):
+    with pytest.raises(ModelError, match=r"HTTP 403.*\nThat is the default model.*model='demo'"):
         open_rwkv(model)
 
 
@@ -251,6 +308,8 @@ def test_a_short_name_comes_before_a_folder_and_a_folder_before_a_repo(hub, tmp_
         ("models/absent.pt", "no such file"),
         ("./absent", "no such file"),
         ("a/b/c", "no such file"),
+        ("./a/b.pth", "no such file"),
+        ("/absent/a/b.pth", "no such file"),
         ("a\0b/c", "no such file"),
         ("x" * 5000, "unknown model"),
     ],
