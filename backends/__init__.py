@@ -68,7 +68,15 @@ def _status(name: str) -> BackendStatus:
 
 
 def _fastest() -> str:
-    name = next(name for name in reversed(BACKENDS) if _status(name).available)
+    import mlx.core as mx
+
+    # The GPU backends take a while to import.
+    names = [
+        name
+        for name, (module, _) in BACKENDS.items()
+        if ".gpu." not in module or mx.device_count(mx.gpu)
+    ]
+    name = next(name for name in reversed(names) if _status(name).available)
     if name == "cpu":
         reason = _status("accelerate").reason
         warnings.warn(f"using the slow cpu backend: {reason}", RunnerWarning, stacklevel=1)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.backends import host
+from runner.backends import host, sampling
 from runner.backends.base import FLOAT32, Backend
 from runner.backends.tracing import trace_per_signature
 from runner.backends.types import (
@@ -20,6 +20,7 @@ from runner.backends.types import (
     KeysValues,
     KvCache,
     Matrix,
+    Norm,
     Projection,
     Wkv4Weights,
     Wkv6Inputs,
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 
 _MAX_PROGRAMS = 64  # for each function; a new set of shapes takes about a millisecond to record
 # Add one when any kernel gives a family other bits in int8 or int4: see `Backend.arithmetic`.
-_REVISIONS = {"rwkv": 1, "whisper": 1}
+_REVISIONS = {"rwkv": 2, "whisper": 2}
 
 
 @cache
@@ -92,8 +93,6 @@ class Accelerate(Backend):
         super().__init__(precision, threads)
         self._module = _extension()
         self._engine = open_engine(self.threads)
-        # Decoding reads all keys and values for every token, so quantised precisions halve them.
-        self._half_keys_values = self.bits is not None
 
     @classmethod
     def find_device(cls) -> str:
@@ -136,6 +135,10 @@ class Accelerate(Backend):
         packed = self._engine.pack_quantized(words, scales, biases, stored)
         return _Packed(*weight.shape, (), weight.bits, weight.group, packed=packed)
 
+    def for_sparse_inputs(self, matrix: Matrix) -> Matrix:
+        assert isinstance(matrix, _Packed), "the matrix was packed by another backend"
+        return replace(matrix, packed=self._engine.for_sparse_inputs(matrix.packed))
+
     def _native_projection(self, projection: Projection) -> Any:
         matrix, bias, activation = projection
         assert isinstance(matrix, _Packed), "the matrix was packed by another backend"
@@ -148,14 +151,45 @@ class Accelerate(Backend):
         gate: mx.array | None = None,
         residual: mx.array | None = None,
     ) -> mx.array:
-        return self._engine.linears([x], [self._native_projection(projection)], gate, residual)[0]
+        return self._linears([x], [projection], gate, residual)[0]
 
     def linears(
         self, inputs: Sequence[mx.array], projections: Sequence[Projection]
     ) -> list[mx.array]:
-        return self._engine.linears(
-            inputs, [self._native_projection(each) for each in projections], None, None
-        )
+        return self._linears(inputs, projections)
+
+    def sparse_linear(
+        self,
+        x: mx.array,
+        projection: Projection,
+        gate: mx.array | None = None,
+        residual: mx.array | None = None,
+    ) -> mx.array:
+        return self._linears([x], [projection], gate, residual, sparse=True)[0]
+
+    def normed_linears(
+        self, x: mx.array, norm: Norm, projections: Sequence[Projection]
+    ) -> list[mx.array]:
+        if not all(projection.matrix.bits for projection in projections):
+            return super().normed_linears(x, norm, projections)
+        return self._linears([x] * len(projections), projections, norm=norm)
+
+    def feed_forward(self, x: mx.array, norm: Norm, up: Projection, down: Projection) -> mx.array:
+        if not (up.matrix.bits and down.matrix.group == GROUP):
+            return super().feed_forward(x, norm, up, down)
+        return self._engine.feed_forward(x, norm, *map(self._native_projection, (up, down)))
+
+    def _linears(
+        self,
+        inputs: Sequence[mx.array],
+        projections: Sequence[Projection],
+        gate: mx.array | None = None,
+        residual: mx.array | None = None,
+        norm: Norm | None = None,
+        sparse: bool = False,
+    ) -> list[mx.array]:
+        native = [self._native_projection(each) for each in projections]
+        return self._engine.linears(inputs, native, gate, residual, norm, sparse)
 
     def unfold(self, x: mx.array, taps: int, stride: int) -> mx.array:
         return self._engine.unfold(x, taps, stride)
@@ -165,12 +199,16 @@ class Accelerate(Backend):
     ) -> mx.array:
         return self._engine.layer_norm(x, weight, bias, eps)
 
+    def _attends_in_integers(self, width: int, heads: int) -> bool:
+        return self.bits is not None and width == heads * GROUP
+
     def keys_values(self, keys: mx.array, values: mx.array, heads: int) -> KeysValues:
-        return KeysValues(*self._engine.keys_values(keys, values, heads, self._half_keys_values))
+        quantized = self._attends_in_integers(keys.shape[-1], heads)
+        return KeysValues(*self._engine.keys_values(keys, values, heads, quantized))
 
     def new_keys_values(self, items: int, length: int, width: int, heads: int) -> KeysValues:
-        half = self._half_keys_values
-        return KeysValues(*self._engine.new_keys_values(items, length, width, heads, half))
+        quantized = self._attends_in_integers(width, heads)
+        return KeysValues(*self._engine.new_keys_values(items, length, width, heads, quantized))
 
     def store_keys_values(
         self, pool: KeysValues, item: int, keys: mx.array, values: mx.array
@@ -232,3 +270,21 @@ class Accelerate(Backend):
         k_k, k_a, r_k, *norm = weights
         y, state = self._engine.wkv(7, inputs, [r_k, k_k, k_a, *norm], state)
         return y, state
+
+    def timestamp_rules(
+        self, logits: Any, vocabulary: sampling.Vocabulary, bans: sampling.Bans
+    ) -> Any:
+        ruled, (suppress, eot, begin) = np.empty(logits.shape, np.float32), vocabulary
+        columns = np.concatenate(bans, axis=1, dtype=np.int32)
+        self._engine.timestamp_rules(logits, suppress[None], eot, begin, columns, ruled)
+        return ruled
+
+    def sample(self, logits: Any, options: Any, logprobs: bool) -> tuple[Any, Any | None]:
+        best = np.empty((len(logits), 1), np.int32)
+        totals = np.empty(best.shape, np.float32) if logprobs else None
+        self._engine.likeliest(logits, best, totals)
+        ids = sampling.draw_rows(logits, options, best[:, 0].copy())
+        if totals is None:
+            return ids, None
+        rows = np.arange(len(ids))
+        return ids, logits[rows, ids] - logits[rows, best[:, 0]] - totals[:, 0]

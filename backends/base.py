@@ -178,6 +178,10 @@ class Backend(ABC):
     def pack_quantized(self, weight: Quantized) -> Matrix:
         return self.pack_dense(dense(weight))
 
+    def for_sparse_inputs(self, matrix: Matrix) -> Matrix:
+        """The same matrix, laid out for `sparse_linear`. The one passed in is used up."""
+        return matrix
+
     def pack_table(self, table: NDArray[Any]) -> Any:
         """An embedding table. A CPU leaves it mapped from its file: few rows are ever read."""
         return table
@@ -366,15 +370,21 @@ class Backend(ABC):
     ) -> tuple[mx.array, mx.array]:
         return recurrences.wkv7(inputs, weights, state)
 
+    def timestamp_rules(
+        self, logits: Any, vocabulary: sampling.Vocabulary, bans: sampling.Bans
+    ) -> Any:
+        """New `xp` logits, in which what Whisper may not choose next is minus infinity."""
+        return sampling.timestamp_rules(self.xp, logits, vocabulary, bans)
+
     def sample(self, logits: Any, options: Any, logprobs: bool) -> tuple[Any, Any | None]:
         """(rows,) ids from `xp` logits, and if asked, their log-probabilities.
 
         `options` has a row of `sampling.Options` for each row of logits.
         """
         ids = sampling.sample(self.xp, logits, options)
-        return ids, sampling.log_softmax_at(self.xp, logits, ids[:, None])[
-            :, 0
-        ] if logprobs else None
+        if not logprobs:
+            return ids, None
+        return ids, sampling.log_softmax_at(self.xp, logits, ids[:, None])[:, 0]
 
     # Fusions: runs of the operations above, which a backend may do in fewer launches
 
@@ -383,6 +393,11 @@ class Backend(ABC):
     ) -> list[mx.array]:
         """`layer_norm`, then `linears` that all take its result."""
         return self.linears([self.layer_norm(x, *norm)] * len(projections), projections)
+
+    def feed_forward(self, x: mx.array, norm: Norm, up: Projection, down: Projection) -> mx.array:
+        """`x + down(up(norm(x)))`."""
+        [hidden] = self.normed_linears(x, norm, [up])
+        return self.linear(hidden, down, residual=x)
 
     def shifted_linears(
         self,

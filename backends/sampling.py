@@ -1,4 +1,4 @@
-"""The plain definition of `Backend.sample`, for `xp`: NumPy on a CPU, and MLX on a GPU."""
+"""The plain definitions of the operations on logits, for `xp`: NumPy on a CPU, MLX on a GPU."""
 
 from typing import Any, NamedTuple
 
@@ -18,19 +18,59 @@ class Options(NamedTuple):
     forced: Any  # the id to give whatever the logits, or -1
 
 
+class Vocabulary(NamedTuple):
+    """Whisper's tokens: text, then markers from `eot` on, then timestamps from `begin` on."""
+
+    suppress: Any  # (vocabulary,): 0, or minus infinity for a token that is never chosen
+    eot: int
+    begin: int
+
+
+class Bans(NamedTuple):
+    """What each row of Whisper's logits may not choose. Each is (rows, 1)."""
+
+    active: Any  # if not, the row is left alone
+    text: Any
+    markers: Any
+    earliest: Any  # timestamp tokens outside these two are banned
+    latest: Any
+
+
+def timestamp_rules(xp: Any, logits: Any, vocabulary: Vocabulary, bans: Bans) -> Any:
+    """Apply the bans. A timestamp is then due if all of them together outweigh any other token."""
+    suppress, eot, begin = vocabulary
+    ban, allow = xp.array(np.float32(-np.inf)), xp.array(np.float32(0))
+    sections = slice(eot), slice(eot, begin), slice(begin, None)
+    text, markers, times = (logits[:, each] + suppress[each] for each in sections)
+    ids = xp.array(np.arange(begin, logits.shape[1], dtype=np.int32))
+    times = times + xp.where((ids < bans.earliest) | (ids > bans.latest), ban, allow)
+    markers = markers + xp.where(bans.markers, ban, allow)
+    best_text = text.max(axis=-1, keepdims=True) + xp.where(bans.text, ban, allow)
+    best = xp.maximum(best_text, markers.max(axis=-1, keepdims=True))
+    due = xp.exp(times - best).sum(axis=-1, keepdims=True) > 1
+    text = text + xp.where(due | bans.text, ban, allow)
+    ruled = xp.concatenate([text, markers + xp.where(due, ban, allow), times], axis=-1)
+    return xp.where(bans.active, ruled, logits)
+
+
 def sample(xp: Any, logits: Any, options: Any) -> Any:
     """(rows,) int32 ids, from (rows, vocabulary) logits."""
     ids = logits.argmax(axis=-1).astype(xp.int32)
-    if xp is np:  # a row at a time, which then stays in the processor's cache
-        for index, row in enumerate(map(Options._make, options.tolist())):
-            if row.forced >= 0:
-                ids[index] = row.forced
-            elif row.temperature:
-                ids[index] = _draw(np, logits[index, None], row)[0]
-        return ids
+    if xp is np:
+        return draw_rows(logits, options, ids)
     columns = Options(*xp.split(options, len(Options._fields), axis=1))
     ids = xp.where(columns.temperature[:, 0] > 0, _draw(xp, logits, columns), ids)
     return xp.where(columns.forced[:, 0] < 0, ids, columns.forced[:, 0].astype(xp.int32))
+
+
+def draw_rows(logits: Any, options: Any, ids: Any) -> Any:
+    """In NumPy: change the greedy `ids` where asked. A row at a time stays in the cache."""
+    for index, row in enumerate(map(Options._make, options.tolist())):
+        if row.forced >= 0:
+            ids[index] = row.forced
+        elif row.temperature:
+            ids[index] = _draw(np, logits[index, None], row)[0]
+    return ids
 
 
 def log_softmax_at(xp: Any, logits: Any, tokens: Any) -> Any:

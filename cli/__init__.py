@@ -1,5 +1,6 @@
 """The `runner` command. Each subcommand is a module, which imports the models only when it runs."""
 
+import gc
 import os
 import sys
 
@@ -10,6 +11,7 @@ def main() -> None:
     signals.install()  # before the slow imports, in which Ctrl-C would show a traceback
     # NumPy's BLAS threads spin for a while once started. Only `cpu` needs them, and turns them on.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(50_000)  # or a twentieth of a short run goes on collecting during imports
     try:
         from runner.cli import commands, memory, terminal
 
@@ -18,4 +20,5 @@ def main() -> None:
         code = commands.run(sys.argv[1:])
     finally:
         signals.finish()
+    gc.freeze()  # spares the last collection
     sys.exit(code)

@@ -50,6 +50,8 @@ class Output:
         ]
         where = f"{self.model.backend}, {self.model.precision}"
         terminal.note(f"[{'; '.join([*rates, where])}]", self.quiet)
+        seconds = timings["prefill_s"] + timings["decode_s"]
+        terminal.suggest_int8(self.model.backend, self.model.precision, seconds, self.quiet)
 
     def record(self, generation: "Generation") -> dict[str, Any]:
         reasoning = generation.reasoning

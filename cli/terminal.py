@@ -11,6 +11,7 @@ from runner.cli import memory, signals
 from runner.errors import OutputError, RunnerError
 
 _KEYWORD = re.compile(r"`([a-z_]+)='?([\w.-]*)'?`")
+_LONG_RUN_S = 10
 
 
 class ClosedPipe(BaseException):
@@ -64,6 +65,11 @@ def note(text: str, quiet: bool) -> None:
     """Progress or speed, for a person watching."""
     if shows_progress(quiet):
         _tell(text)
+
+
+def suggest_int8(backend: str, precision: str, seconds: float, quiet: bool) -> None:
+    if (backend, precision) == ("accelerate", "float32") and seconds > _LONG_RUN_S:
+        note("--precision int8 is about twice as fast, and nearly as accurate", quiet)
 
 
 def as_flags(message: str) -> str:

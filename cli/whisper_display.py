@@ -37,7 +37,7 @@ class Display:
         self._earned = 0.0  # those of them that this run worked for
         self._ended = self._skipped = self._failed = 0
         self._audio_s = 0.0
-        self._ran_on = ""
+        self._ran_on: list[str] = []  # the model, the backend and the precision
         self._began = time.monotonic()
 
     def __enter__(self) -> "Display":
@@ -54,9 +54,9 @@ class Display:
         if self._ran_on and not self._live:
             spent = time.monotonic() - self._began
             speed = f"{_clock(self._audio_s)} of audio in {spent:.1f} s"
-            terminal.note(
-                f"{speed}, {self._audio_s / spent:.1f}x real time ({self._ran_on})", self._quiet
-            )
+            speed += f", {self._audio_s / spent:.1f}x real time ({', '.join(self._ran_on)})"
+            terminal.note(speed, self._quiet)
+            terminal.suggest_int8(self._ran_on[1], self._ran_on[2], spent, self._quiet)
         if self._failed and self._jobs > 1:
             terminal.report(RunnerError(f"{self._failed} of {self._jobs} recordings failed"))
 
@@ -87,7 +87,7 @@ class Display:
             self._skipped += 1
         else:
             self._audio_s += summary["duration"] - self._start_s
-            self._ran_on = f"{summary['model']}, {summary['backend']}, {summary['precision']}"
+            self._ran_on = [summary["model"], summary["backend"], summary["precision"]]
         self._end(job, earned=summary is not None)
 
     def failed(self, job: Job, error: Exception) -> None:

@@ -69,10 +69,18 @@ class Linear(Layer):
     ) -> mx.array:
         return self.backend.linear(x, self.projection, gate, residual)
 
-    def sparse(
+
+class SparseLinear(Linear):
+    """Takes over a layer whose inputs are mostly zeros."""
+
+    def __init__(self, layer: Linear) -> None:
+        Layer.__init__(self, layer.backend)
+        matrix = self.backend.for_sparse_inputs(layer.projection.matrix)
+        self.projection = layer.projection._replace(matrix=matrix)
+
+    def __call__(
         self, x: mx.array, gate: mx.array | None = None, residual: mx.array | None = None
     ) -> mx.array:
-        """The same, for an input that is mostly zeros."""
         return self.backend.sparse_linear(x, self.projection, gate, residual)
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from runner.backends.types import Activation
 from runner.models.builder import Builder
-from runner.models.layers import Layer, LayerNorm, Linear
+from runner.models.layers import Layer, LayerNorm, Linear, SparseLinear
 
 
 class Mix(Layer):
@@ -64,14 +64,16 @@ class ChannelMix(Mix):
         gated = kind.version < 7
         self.mixes = [kind.mix(builder, letter, width) for letter in ("kr" if gated else "k")]
         self.key = builder.linear("key", None, width, "relu2")
-        self.value = builder.linear("value", width, self.key.projection.matrix.outputs)
+        # In a trained model, about seven in eight squared ReLUs are zero.
+        self.value = SparseLinear(
+            builder.linear("value", width, self.key.projection.matrix.outputs)
+        )
         self.receptance = builder.linear("receptance", width, width, "sigmoid") if gated else None
 
     def __call__(self, x: mx.array, ln: LayerNorm, shift: mx.array) -> tuple[mx.array, mx.array]:
         layers = [self.key] if self.receptance is None else [self.key, self.receptance]
         (hidden, *gate), shift = self.project(x, ln, shift, list(enumerate(layers)))
-        # In a trained model, about seven in eight squared ReLUs are zero.
-        return self.value.sparse(hidden, gate[0] if gate else None, x), shift
+        return self.value(hidden, gate[0] if gate else None, x), shift
 
 
 def low_rank(

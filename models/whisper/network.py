@@ -54,8 +54,8 @@ class Block(Layer):
         self.mlp2 = builder.linear("mlp2", width, self.mlp1.projection.matrix.outputs)
 
     def feed_forward(self, x: mx.array) -> mx.array:
-        [hidden] = self.mlp_ln.then(x, self.mlp1)
-        return self.mlp2(hidden, residual=x)
+        up, down = self.mlp1.projection, self.mlp2.projection
+        return self.backend.feed_forward(x, self.mlp_ln.norm, up, down)
 
 
 class EncoderBlock(Block):

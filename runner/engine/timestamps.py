@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from runner.backends.base import Backend
+from runner.backends.sampling import Bans, Vocabulary
 from runner.engine.sampler import LogitProcessor, column
 from runner.models.whisper.tokenizer import TIMESTAMPS, TIMESTAMPS_PER_SECOND, Tokenizer
 
@@ -28,14 +30,11 @@ class TimestampRules(LogitProcessor[float, _History]):
     more speech is known to follow, or 0.
     """
 
-    def __init__(self, xp: Any, tokenizer: Tokenizer) -> None:
-        self._xp = xp
-        self._eot, self._begin = tokenizer.eot, tokenizer.timestamp_begin
+    def __init__(self, backend: Backend, tokenizer: Tokenizer) -> None:
+        self._backend, self._xp, self._begin = backend, backend.xp, tokenizer.timestamp_begin
         suppress = np.zeros(tokenizer.size, np.float32)
         suppress[tokenizer.suppressed] = suppress[self._begin + TIMESTAMPS :] = -np.inf
-        self._suppress = [xp.array(part) for part in self._split(suppress)]
-        self._time_ids = xp.array(np.arange(self._begin, tokenizer.size, dtype=np.int32))
-        self._ban, self._allow = xp.array(np.float32(-np.inf)), xp.array(np.float32(0))
+        self._vocabulary = Vocabulary(self._xp.array(suppress), tokenizer.eot, self._begin)
 
     def start(self, settings: float | None) -> _History:
         until = self._begin + math.ceil((settings or 0) * TIMESTAMPS_PER_SECOND)
@@ -44,38 +43,23 @@ class TimestampRules(LogitProcessor[float, _History]):
         return _History(active, speech_until, time, last_is_time=true, closed=false)
 
     def apply(self, logits: Any, state: _History) -> Any:
-        xp, first = self._xp, state.time == 0
-        text, markers, times = (
-            part + mask for part, mask in zip(self._split(logits), self._suppress, strict=True)
-        )
+        xp, begin, first = self._xp, self._begin, state.time == 0
+        opened = state.last_is_time & ~state.closed & ~first
         # Time runs forwards, and stands still only from one segment's end to the next one's start.
         earliest = xp.where(state.closed, state.time, state.time + 1)
-        opened = state.last_is_time & ~state.closed & ~first
-        too_late = first & (self._time_ids > self._begin + MAX_INITIAL_TIMESTAMP)
-        times = times + self._mask((self._time_ids < earliest) | opened | too_late)
+        latest = xp.where(first, begin + MAX_INITIAL_TIMESTAMP, begin + TIMESTAMPS)
         # Whisper ends on an opening timestamp when it takes that segment to run past the window.
         # In a window cut at a pause it does not, and to go on saves encoding the rest again.
-        later = state.time > self._begin + MAX_INITIAL_TIMESTAMP
-        markers = markers + self._mask(opened & later & (state.time < state.speech_until))
-        # A timestamp is due once all of them together outweigh any other token.
-        best_text = text.max(axis=-1, keepdims=True) + self._mask(state.closed)
-        best = xp.maximum(best_text, markers.max(axis=-1, keepdims=True))
-        due = first | (xp.exp(times - best).sum(axis=-1, keepdims=True) > 1)
-        parts = [text + self._mask(due | state.closed), markers + self._mask(due), times]
-        return xp.where(state.active, xp.concatenate(parts, axis=-1), logits)
+        goes_on = (state.time > begin + MAX_INITIAL_TIMESTAMP) & (state.time < state.speech_until)
+        text, markers = first | state.closed, first | (opened & goes_on)
+        bans = Bans(state.active, text, markers, earliest, xp.where(opened, 0, latest))
+        return self._backend.timestamp_rules(logits, self._vocabulary, bans)
 
     def advance(self, state: _History, ids: Any) -> _History:
         tokens = ids[:, None].astype(self._xp.int32)
         is_time = tokens >= self._begin
         time = self._xp.where(is_time, tokens, state.time)
         return state._replace(time=time, last_is_time=is_time, closed=is_time & ~state.last_is_time)
-
-    def _split(self, values: Any) -> tuple[Any, Any, Any]:
-        eot, begin = self._eot, self._begin
-        return values[..., :eot], values[..., eot:begin], values[..., begin:]
-
-    def _mask(self, banned: Any) -> Any:
-        return self._xp.where(banned, self._ban, self._allow)
 
 
 class _Mode(NamedTuple):

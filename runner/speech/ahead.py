@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from itertools import islice
 from typing import TypeVar
 
@@ -18,21 +18,30 @@ def mapped(
     if not threads:
         yield from map(function, items)
         return
-    with ThreadPoolExecutor(threads) as pool:
 
-        def submitted() -> Iterator[Future[Result]]:
-            try:
-                yield from (pool.submit(function, item) for item in items)
-            except Exception as error:  # it comes after the items before it
-                failed: Future[Result] = Future()
-                failed.set_exception(error)
-                yield failed
+    def run(item: Item, future: Future[Result]) -> None:
+        try:
+            future.set_result(function(item))
+        except Exception as error:
+            future.set_exception(error)
 
-        futures = submitted()
-        running = deque(islice(futures, threads))
-        while running:
-            running.extend(islice(futures, 1))
-            yield running.popleft().result()
+    # Not an executor's threads, which take no work once the program's main thread has ended.
+    def started() -> Iterator[Future[Result]]:
+        try:
+            for item in items:
+                future: Future[Result] = Future()
+                threading.Thread(target=run, args=[item, future], daemon=True).start()
+                yield future
+        except Exception as error:  # it comes after the items before it
+            failed: Future[Result] = Future()
+            failed.set_exception(error)
+            yield failed
+
+    futures = started()
+    running = deque(islice(futures, threads))
+    while running:
+        running.extend(islice(futures, 1))
+        yield running.popleft().result()
 
 
 class ReadAhead(Iterator[Item]):

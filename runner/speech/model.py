@@ -30,7 +30,7 @@ class WhisperModel:
         self.offline = False  # whether the speaker models must be in the cache too
         self.network = WhisperNetwork(Builder(checkpoint.tensors, backend))
         self.tokenizer = Tokenizer(checkpoint.tokenizer, self.network.decoder.vocabulary)
-        self.timestamp_rules = TimestampRules(backend.xp, self.tokenizer)
+        self.timestamp_rules = TimestampRules(backend, self.tokenizer)
         self.text_only_rules = TextOnlyRules(backend.xp, self.tokenizer)
         self.prompt_room = self.network.decoder.context // 2 - 1  # tokens
         self._settings = checkpoint.settings
@@ -65,10 +65,9 @@ class WhisperModel:
         return found
 
     @property
-    def has_spare_cores(self) -> bool:
-        """Whether audio can be read beside the model without taking a core from it."""
-        busy = 1 if self.backend.runs_ahead else self.backend.threads
-        return usable_cores() > busy
+    def reads_ahead(self) -> bool:
+        """Whether audio is read beside the model. Read in between, it would leave cores idle."""
+        return usable_cores() > 1
 
     @property
     def default_batch_size(self) -> int:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from runner.audio import SAMPLE_RATE
 from runner.backends.host import blas_threads
@@ -61,7 +62,7 @@ class Silero:
         """The LSTM's inputs. This is most of the work, and threads can share it."""
         weights = self._weights
         frames = sliding_window_view(padded, _FFT_SIZE, axis=1)[:, :: _FFT_SIZE // 2]
-        x = np.abs(np.fft.rfft(frames * weights.window)).reshape(len(padded), -1)
+        x = np.abs(spectra(frames, weights.window)).reshape(len(padded), -1)
         for matrix, bias in weights.convolutions:
             x = np.maximum(x @ matrix + bias, 0)
         return np.asarray(x @ weights.gates.matrix + weights.gates.bias)
@@ -75,6 +76,11 @@ class Silero:
         )
         scores = np.maximum(states, 0) @ weights.head.matrix + weights.head.bias
         return np.asarray((1 + np.tanh(scores[:, 0] / 2)) / 2)
+
+
+def spectra(frames: Floats, window: Floats) -> NDArray[np.complex64]:
+    """NumPy stays in float32, which is several times quicker, only if it has a norm to apply."""
+    return np.asarray(np.fft.rfft(frames * (window * len(window)), norm="forward"), np.complex64)
 
 
 @cache

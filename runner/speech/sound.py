@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from runner.speech import thresholds
 from runner.speech.buffer import Floats
-from runner.speech.silero import CHUNK, CHUNK_SECONDS
+from runner.speech.silero import CHUNK, CHUNK_SECONDS, spectra
 
 _BANDS = np.array([8, 14, 22, 34, 50, 72, 100, 128])  # FFT bins: from 250 Hz to 4 kHz
 _HANN = np.hanning(CHUNK).astype(np.float32)
@@ -24,8 +24,8 @@ class Measured(NamedTuple):
 
 def measure(chunks: Floats) -> Measured:
     """Of (chunks, CHUNK) samples."""
-    spectra = np.fft.rfft(chunks * _HANN)[:, : _BANDS[-1]]
-    power = np.add.reduceat(spectra.real**2 + spectra.imag**2, _BANDS[:-1], axis=1)
+    bins = spectra(chunks, _HANN)[:, : _BANDS[-1]]
+    power = np.add.reduceat(bins.real**2 + bins.imag**2, _BANDS[:-1], axis=1)
     return Measured(10 * np.log10(chunks.var(axis=1) + 1e-12), power)
 
 

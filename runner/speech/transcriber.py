@@ -76,7 +76,7 @@ class Transcriber:
         self._merge: ChannelMerge | None = None
         self._name, self._from_pipe = "", False
         self._files = ExitStack()
-        self.reads_ahead = model.has_spare_cores and not options.one_window_at_a_time
+        self.reads_ahead = model.reads_ahead and not options.one_window_at_a_time
         self._blocks: ReadAhead[Block] | None = None
         self._speakers = Speakers(model, options, resume) if options.diarize else None
         self._opening = self._open()

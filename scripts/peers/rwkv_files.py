@@ -1,13 +1,13 @@
 """RWKV-7 at published sizes with random weights, for runner and for llama.cpp.
 
-Speed does not depend on the weights' values, and the text they make is noise.
+The text that they make is noise. Speed depends on their values in one way: as in `demo` and other
+trained models, seven in eight of the channel mix's squared ReLUs are made to be zero.
 """
 
 import ctypes
 from pathlib import Path
 
 import gguf
-import llama_cpp
 import ml_dtypes
 import numpy as np
 
@@ -19,7 +19,7 @@ _VOCABULARY = 65536
 
 
 def for_runner(size: str, folder: Path) -> Path:
-    path = folder / f"rwkv7-{size}.safetensors"
+    path = folder / f"rwkv7-{size}-sparse.safetensors"
     if not path.exists():
         random = np.random.default_rng(0)
         tensors = {}
@@ -27,18 +27,26 @@ def for_runner(size: str, folder: Path) -> Path:
             values = random.random(shape, np.float32)
             if len(shape) == 2:  # a matrix, scaled so that activations stay near 1
                 values = (values - 0.5) * (6 / SIZES[size][1]) ** 0.5
+            if name.endswith(
+                ("ln2.weight", "ln2.bias")
+            ):  # the channel mix's inputs: 1, give or take 1
+                values = np.ones(shape)
+            elif name.endswith("ffn.key.weight"):  # and every key's mean 1.15 deviations below 0
+                values -= values.mean(axis=1, keepdims=True) + 0.7 / shape[1]
             tensors[name] = values.astype(ml_dtypes.bfloat16)
         safetensors.write(path, tensors, {})
     return path
 
 
 def for_llama_cpp(size: str, kind: str, folder: Path) -> Path:
-    path = folder / f"rwkv7-{size}-{kind}.gguf"
+    path = folder / f"rwkv7-{size}-sparse-{kind}.gguf"
     if path.exists():
         return path
     if kind == "F16":
         _write_gguf(safetensors.read(for_runner(size, folder))[0], *SIZES[size], path)
     else:
+        import llama_cpp
+
         settings = llama_cpp.llama_model_quantize_default_params()
         settings.ftype = gguf.LlamaFileType[f"MOSTLY_{kind}"]
         source = for_llama_cpp(size, "F16", folder)

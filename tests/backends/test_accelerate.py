@@ -5,9 +5,11 @@ import pytest
 import runner
 from runner.backends import accelerate, open_backend
 from runner.backends.base import Backend
+from runner.backends.sampling import Bans, Options, Vocabulary
 from runner.backends.types import Wkv7Inputs, Wkv7Weights
-from runner.models.layers import LayerNorm, Linear, grouped_linear
-from runner.weights.quantize import dense, quantize
+from runner.models.layers import LayerNorm, Linear, SparseLinear, grouped_linear
+from runner.weights.quantize import Quantized, dense, quantize
+from support import float64
 from support.kernel_cases import CASES, Bench, exact
 
 
@@ -31,14 +33,118 @@ def test_no_result_depends_on_the_number_of_threads(open_native):
 @pytest.mark.parametrize("bits", [8, 4])
 def test_integer_products_are_exact_on_inputs_that_fit_in_bytes(open_native, bits):
     bench = Bench(open_native(f"int{bits}"))
-    x = bench.random.integers(-127, 128, (7, 128)).astype(float)
-    x[:, ::64], x[0], x[1] = 127, 127, -127  # the sums that could overflow 16 bits
+    x = bench.random.integers(-63, 64, (7, 128)).astype(float)
+    x[:, ::64], x[:, 1::64] = 127, 0
+    x[:3] = np.tile([[64, 63], [-64, -63], [127, -127]], 64)  # sums that could overflow 16 bits
     weight = bench.host(70, 128)
     weight[:2] = [[1], [-1]]
     weight[:2, ::64] *= -1
     expected = x @ dense(quantize(weight, bits)).astype(float).T
     y = Linear(bench.backend, weight)(mx.array(x, mx.float32))
     np.testing.assert_allclose(y, expected, atol=1e-6 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("group", [64, 256])
+def test_the_largest_sums_overflow_nothing(open_native, group):
+    words = np.tile(np.array([[0xFFFFFFFF], [0x00FF00FF]], np.uint32), 64)
+    scales = np.ones((2, 256 // group), np.float16)
+    weight = Quantized(words, scales, scales * 0, 8)
+    x = np.tile([[1, 1], [-1, -1], [1, -1], [1, 0]], 128)
+    y = Linear(open_native("int8"), weight)(mx.array(x, mx.float32))
+    np.testing.assert_allclose(y, x @ dense(weight).astype(float).T, rtol=1 / 127)
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8", "int4"])
+@pytest.mark.parametrize("rows", [1, 3, 16, 40])
+def test_skipping_zeros_changes_no_bit(open_native, precision, rows):
+    bench = Bench(open_native(precision))
+    weight = bench.host(150, 448)
+    plain, sparse = Linear(bench.backend, weight), SparseLinear(Linear(bench.backend, weight))
+    residual = bench.array(1, rows, 150)
+    for share in 0, 0.01, 0.125, 1:
+        x = bench.host(1, rows, 448) * (bench.random.random((rows, 448)) < share)
+        x = mx.array(x, mx.float32)
+        np.testing.assert_array_equal(sparse(x, None, residual), plain(x, None, residual))
+    assert np.isnan(sparse(x * np.where(np.arange(448) == 70, np.nan, 0))).all()
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("rows", [0, 1, 103])
+def test_a_fusion_gives_the_bits_of_its_parts(open_native, precision, rows):
+    bench = Bench(backend := open_native(precision))
+    norm = LayerNorm(backend, bench.host(128), bench.host(128))
+    up = Linear(backend, bench.host(192, 128, scale=0.2), bench.host(192), "gelu")
+    down = Linear(backend, bench.host(128, 192), bench.host(128))
+    x = bench.array(1, rows, 128)
+    np.testing.assert_array_equal(norm.then(x, up, up)[1], up(norm(x)))
+    fused = backend.feed_forward(x, norm.norm, up.projection, down.projection)
+    np.testing.assert_array_equal(fused, down(up(norm(x)), residual=x))
+
+
+def test_a_quantised_layers_gelu_is_close_over_its_whole_range(open_native):
+    x = np.concatenate([np.linspace(-12, 12, 4001), [-500, -90, 90, 500]]).astype(np.float32)
+    y = Linear(open_native("int8"), np.zeros((len(x), 64)), x, "gelu")(mx.zeros((1, 64)))
+    expected = float64.ACTIVATIONS["gelu"](x.astype(float))
+    np.testing.assert_allclose(np.array(y)[0], expected, rtol=1e-6, atol=2e-4)
+
+
+@pytest.mark.parametrize("length", [1, 64, 150, 1100])
+@pytest.mark.parametrize("sharpness", [0.1, 1, 3])
+def test_attention_in_integers_is_close_to_float64(open_native, length, sharpness):
+    """Keys and values have large means, as Whisper's do."""
+    bench = Bench(backend := open_native("int8"))
+    q = bench.host(2, 8, 128, scale=sharpness)
+    k, v = (bench.host(2, length, 128) + bench.host(128, scale=20) for _ in "kv")
+    pool = backend.store_keys_values(backend.new_keys_values(3, length, 128, 2), 1, *as_mlx(k, v))
+    for start, end in (0, length), (length // 2, length * 3 // 4 + 1):
+        spans = mx.array([[start, end]] * 2)
+        y = np.array(backend.attention(*as_mlx(q), pool, mx.array([1, 2]), spans))
+        expected = float64.attention(q, k[:, start:end], v[:, start:end], 2)
+        # Values vary by 1. Rounding them leaves 0.006, and a score's error grows with its size.
+        assert np.sqrt(np.mean((y - expected) ** 2)) < 0.007 * (1 + sharpness)
+        alone = backend.attention(*as_mlx(q[1:, 3:4]), pool, mx.array([2]), spans[:1])
+        np.testing.assert_array_equal(alone, y[1:, 3:4])
+
+
+@pytest.mark.parametrize("broken", range(3), ids=["queries", "keys", "values"])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_attention_in_integers_does_not_hide_what_is_not_finite(open_native, broken, value):
+    bench = Bench(backend := open_native("int8"))
+    parts = [bench.host(2, 70, 64) for _ in "qkv"]
+    parts[broken][1, 5, 9] = value
+    q, k, v = as_mlx(*parts)
+    y = np.array(backend.attention(q, backend.keys_values(k, v, 1)))
+    assert np.isfinite(y[0]).all() and not np.isfinite(y[1, 5]).all()
+
+
+def as_mlx(*arrays):
+    return [mx.array(array, mx.float32) for array in arrays]
+
+
+@pytest.mark.parametrize("size", [5, 1024, 3001])
+def test_the_choice_of_token_is_numpys(open_native, size):
+    bench = Bench(backend := open_native())
+    logits = bench.host(6, size, scale=3).astype(np.float32)
+    logits[0, [size // 2, -1]], logits[1, :-1], logits[2, ::2] = 20, -np.inf, -np.inf
+    options = [Options(0, 1, 0, 0, 0, -1)] * 4 + [Options(0, 1, 0, 0, 0, 3)]
+    options = np.array([*options, Options(0.9, 0.9, 0, 0, 0.7, -1)], np.float32)
+    ids, logprobs = backend.sample(logits, options, True)
+    plain_ids, plain_logprobs = Backend.sample(backend, logits, options, True)
+    np.testing.assert_array_equal(ids, plain_ids)
+    np.testing.assert_allclose(logprobs, plain_logprobs, atol=3e-6)
+
+
+def test_the_timestamp_rules_are_numpys(open_native):
+    bench, rows = Bench(backend := open_native()), 200
+    logits, draw = bench.host(rows, 203, scale=3).astype(np.float32), bench.random
+    vocabulary = Vocabulary(
+        np.where(draw.random(203) < 0.1, -np.inf, 0).astype(np.float32), 99, 110
+    )
+    flags = (draw.random((rows, 1)) < share for share in (0.9, 0.3, 0.3))
+    bans = Bans(*flags, *draw.integers(0, 300, (2, rows, 1), np.int32))
+    with np.errstate(invalid="ignore"):
+        plain = Backend.timestamp_rules(backend, logits, vocabulary, bans)
+    np.testing.assert_array_equal(backend.timestamp_rules(logits, vocabulary, bans), plain)
 
 
 def test_different_inputs_at_one_address_are_quantised_separately(open_native):
@@ -146,6 +252,8 @@ def _misuses(backend):
     yield lambda: backend.store_keys_values(pool, 0, z((1, 3, 8)), z((1, 3, 8)))
     yield lambda: backend.wkv7(Wkv7Inputs(*[x] * 6), weights, z((1, 2, 4, 5)))
     yield lambda: backend.wkv7(Wkv7Inputs(*[x] * 7), weights, z((1, 2, 4, 4)))
+    norm = LayerNorm(backend).norm
+    yield lambda: backend.feed_forward(x, norm, layer.projection, layer.projection)
     yield lambda: cached([0, 4], 0)
     yield lambda: cached([0, -1], 0)
     yield lambda: cached([0, 1], 1)

@@ -10,7 +10,7 @@ import runner
 from runner.backends import open_backend
 from runner.backends.gpu.checks import CHECKS
 from runner.models.builder import Builder
-from runner.models.layers import Linear
+from runner.models.layers import Linear, SparseLinear
 from runner.models.rwkv.network import RwkvNetwork
 from runner.weights.quantize import dense, quantize
 from support.checkpoints import whisper_logits
@@ -159,7 +159,9 @@ def test_skipping_an_inputs_zeros_changes_no_sum(open_gpu, rows, zeros):
     x, weight = (random.integers(-64, 64, (n, 2100)) / 64 for n in (rows, 32))
     x, residual = x * (random.random(x.shape) >= zeros), random.normal(size=(rows, 32))
     with backend.active():
-        y = Linear(backend, weight).sparse(mx.array(x, mx.float16), residual=mx.array(residual))
+        y = SparseLinear(Linear(backend, weight))(
+            mx.array(x, mx.float16), residual=mx.array(residual)
+        )
     assert miss(np.array(y), x @ weight.T + residual) < (1e-3 if backend.name == "metal" else 1e-5)
 
 

@@ -79,6 +79,11 @@ def test_a_program_may_exit_while_daemon_threads_compute(backend_name, random_fo
     assert run(LOAD + EXIT, backend_name, random_folder, HELLO) == (0, [], "")
 
 
+def test_a_thread_may_go_on_after_the_main_one_has_ended(random_folder):
+    late = "threading.Timer(0.2, lambda: print(transcribe() is not None)).start()"
+    assert run(LOAD + late, "auto", random_folder, HELLO) == (0, ["True"], "")
+
+
 def test_listing_the_backends_and_using_a_cpu_leave_the_environment_alone():
     program = """
 import os

@@ -158,7 +158,7 @@ def tokenizer(tmp_path):
 
 def test_the_timestamp_rules_replay_as_they_run_on_a_cpu(open_cuda, tokenizer):
     def sampled(backend):
-        rules, sampler = TimestampRules(backend.xp, tokenizer), Sampler(backend)
+        rules, sampler = TimestampRules(backend, tokenizer), Sampler(backend)
         random, steps = np.random.default_rng(0), []
         with backend.active():
             sampler.extend([Sampling(processors={rules: 9.0}, logprobs=True), Sampling()])
@@ -187,7 +187,7 @@ def test_whisper_windows_and_beams_that_come_and_go_get_the_cpus_tokens(tokenize
 
     def decoded(backend):
         engine = WhisperEngine(WhisperNetwork(Builder(tensors, backend)), 3, 7)
-        sampling = Sampling(processors={TimestampRules(backend.xp, tokenizer): 0}, logprobs=True)
+        sampling = Sampling(processors={TimestampRules(backend, tokenizer): 0}, logprobs=True)
         windows = [EncodedWindow(mel) for mel in mels]
         requests = [
             DecodingRequest(windows[n % 3], [n, 5], 6 + n, sampling, tokenizer.eot, 1 + n % 4 // 3)

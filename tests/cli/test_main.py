@@ -1,10 +1,12 @@
 import json
 import os
+import sys
 import warnings
 
 import pytest
 
 import runner
+from runner.cli import terminal
 from support import run_process
 
 MISSING = [status for status in runner.list_backends() if not status.available]
@@ -95,3 +97,21 @@ def test_the_shell_completes_commands_and_choices(typed, offered):
     request = {"COMP_WORDS": typed, "COMP_CWORD": str(typed.count(" "))}
     done = run_process(env=os.environ | request | {"_RUNNER_COMPLETE": "bash_complete"}, text=True)
     assert (done.returncode, done.stdout) == (0, f"plain,{offered}\n")
+
+
+@pytest.mark.parametrize(
+    ("run", "watched", "hinted"),
+    [
+        (("accelerate", "float32", 60), True, True),
+        (("accelerate", "float32", 60), False, False),
+        (("accelerate", "float32", 2), True, False),
+        (("accelerate", "int4", 60), True, False),
+        (("cuda", "float32", 60), True, False),
+    ],
+)
+def test_int8_is_suggested_to_a_person_whom_it_would_help(
+    capsys, monkeypatch, run, watched, hinted
+):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: watched)
+    terminal.suggest_int8(*run, quiet=False)
+    assert ("--precision int8" in capsys.readouterr().err) == hinted

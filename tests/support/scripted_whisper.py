@@ -89,7 +89,7 @@ class ScriptedWhisper:
             tokenizer=SimpleNamespace(multilingual=True, pieces=lambda tokens: ["?"] * len(tokens)),
             resolved=lambda options: options,
             default_batch_size=8,
-            has_spare_cores=False,
+            reads_ahead=False,
             load_s=0.0,
         )
 

@@ -34,27 +34,47 @@ mx::Shape with_last(mx::Shape shape, Size size) {
 // The sizes of packed keys and values: two arrays with a packed matrix for each item and head.
 struct KeysValuesLayout {
   int items, heads, length, head;
-  bool half;
+  bool quantized;
 
-  // The layout that `keys` and `values` must have, if they serve sequences of this width.
+  // The layout that `keys` and `values` must have, if they serve sequences of this width. Quantised
+  // ones know their length only to the block, and mask their own padding.
   static KeysValuesLayout of(const mx::array& keys, const mx::array& values, Size width) {
     require(keys.ndim() == 5 && values.ndim() == 5, "keys and values must come from keys_values");
-    return {keys.shape(0), keys.shape(1), values.shape(3), head_size(width, keys.shape(1)),
-            keys.dtype() == mx::float16};
+    const bool quantized = keys.dtype() == mx::uint8;
+    return {keys.shape(0), keys.shape(1), quantized ? keys.shape(2) * int(kBlock) : values.shape(3),
+            head_size(width, keys.shape(1)), quantized};
   }
 
-  mx::Dtype dtype() const { return half ? mx::float16 : mx::float32; }
-  mx::Shape keys() const { return {items, heads, int(divide_up(length, kBlock)), head, kBlock}; }
-  mx::Shape values() const { return {items, heads, int(divide_up(head, kBlock)), length, kBlock}; }
+  mx::Dtype dtype() const { return quantized ? mx::uint8 : mx::float32; }
+  mx::Shape keys() const {
+    require(!quantized || head == kGroup, "only heads of 64 can be quantised");
+    return {items, heads, int(divide_up(length, kBlock)), quantized ? 4 + head : head, kBlock};
+  }
+  mx::Shape values() const {
+    if (quantized) return keys();
+    return {items, heads, int(divide_up(head, kBlock)), length, kBlock};
+  }
 
   KeysValues at(void* keys, void* values) const {
-    return {half ? Format::kFloat16 : Format::kFloat32,
+    return {quantized ? Format::kInt8 : Format::kFloat32,
             heads,
             length,
             head,
             static_cast<std::byte*>(keys),
             static_cast<std::byte*>(values)};
   }
+};
+
+// A norm's weights among a call's inputs.
+struct NormInputs {
+  Input<const float> weight, bias;
+  float eps = 0;
+
+  static NormInputs of(Call& call, const NormArrays& norm, int width) {
+    const auto& [weight, bias, eps] = norm;
+    return {call.add(weight, {width}), call.add(bias, {width}), eps};
+  }
+  Norm operator()(void* const* in) const { return {weight(in), bias(in), eps}; }
 };
 
 void require_indices(const int32_t* indices, Size count, Size limit) {
@@ -93,8 +113,17 @@ PackedMatrix Engine::pack_quantized(const Affine& weight, Matrix layout) const {
   return packed;
 }
 
+PackedMatrix Engine::for_sparse_inputs(PackedMatrix packed) const {
+  if (packed.matrix.group == kGroup && !packed.matrix.by_input) {
+    kernels->arrange_by_input(*pool, packed.matrix);
+    packed.matrix.by_input = true;
+  }
+  return packed;
+}
+
 Arrays Engine::linears(const Arrays& inputs, const std::vector<Projection>& projections,
-                       const MaybeArray& gate, const MaybeArray& residual) const {
+                       const MaybeArray& gate, const MaybeArray& residual,
+                       const std::optional<NormArrays>& norm, bool sparse) const {
   require(!inputs.empty() && inputs.size() == projections.size(),
           "expected one input for each layer");
   struct Layer {
@@ -110,21 +139,51 @@ Arrays Engine::linears(const Arrays& inputs, const std::vector<Projection>& proj
   for (const auto& [packed, bias, activation] : projections) {
     const mx::array& x = inputs[layers.size()];
     require(rows_of(x) == rows, "the inputs must have equally many rows");
+    require(!norm || (is_quantized(packed.matrix.format) && x.shape() == inputs[0].shape()),
+            "only quantised layers of one input take a norm");
     const mx::Shape shape = with_last(x.shape(), packed.matrix.outputs);
     layers.push_back({packed, activation, call.add(x, with_last(shape, packed.matrix.inputs)),
                       call.add(bias, {shape.back()}), call.broadcast(gate, shape),
                       call.broadcast(residual, shape)});
     outputs.push_back({shape});
   }
+  const bool normed = norm.has_value();
+  const auto weights = normed ? NormInputs::of(call, *norm, inputs[0].shape(-1)) : NormInputs{};
   return call.schedule(outputs, [=, *this](auto in, auto out) {
+    const Norm own = weights(in);
     std::vector<Linear> bound;
     bound.reserve(layers.size());
     for (const Layer& layer : layers) {
       bound.push_back({layer.packed.matrix, layer.activation, layer.x(in), layer.bias(in),
-                       layer.gate(in), layer.residual(in), floats(*out++)});
+                       layer.gate(in), layer.residual(in), floats(*out++), normed ? &own : nullptr,
+                       sparse});
     }
     kernels->linears(*pool, bound.data(), bound.size(), rows / time, time);
   });
+}
+
+mx::array Engine::feed_forward(const mx::array& x, const NormArrays& norm, const Projection& up,
+                               const Projection& down) const {
+  const PackedMatrix first = std::get<0>(up), second = std::get<0>(down);
+  const Activation inner = std::get<2>(up), outer = std::get<2>(down);
+  const int width = first.matrix.inputs, hidden = first.matrix.outputs;
+  require(is_quantized(first.matrix.format) && is_quantized(second.matrix.format) &&
+              second.matrix.group == kGroup,
+          "expected quantised layers, the second with groups of 64");
+  require(second.matrix.inputs == hidden && second.matrix.outputs == width,
+          "the layers do not fit each other");
+  const Size rows = rows_of(x);
+  Call call;
+  const auto input = call.add(x, with_last(x.shape(), width));
+  const auto weights = NormInputs::of(call, norm, width);
+  const auto up_bias = call.add(std::get<1>(up), {hidden});
+  const auto down_bias = call.add(std::get<1>(down), {width});
+  return call.schedule({{x.shape()}}, [=, *this](auto in, auto out) {
+    const Norm own = weights(in);
+    kernels->feed_forward(*pool, {first.matrix, inner, input(in), up_bias(in), {}, {}, {}, &own},
+                          {second.matrix, outer, {}, down_bias(in), {}, input(in), floats(out[0])},
+                          rows);
+  })[0];
 }
 
 mx::array Engine::layer_norm(const mx::array& x, const MaybeArray& weight, const MaybeArray& bias,
@@ -174,10 +233,10 @@ Arrays Engine::token_shift(const mx::array& x, const mx::array& previous,
 }
 
 Arrays Engine::keys_values(const mx::array& keys, const mx::array& values, int heads,
-                           bool half) const {
+                           bool quantized) const {
   const Sequences size = sequences_of(keys);
   const KeysValuesLayout to{keys.shape(0), heads, keys.shape(1), head_size(size.width, heads),
-                            half};
+                            quantized};
   Call call;
   const auto k = call.add(keys, keys.shape()), v = call.add(values, keys.shape());
   const std::vector<Output> outputs = {{to.keys(), to.dtype()}, {to.values(), to.dtype()}};
@@ -187,16 +246,17 @@ Arrays Engine::keys_values(const mx::array& keys, const mx::array& values, int h
 }
 
 // Left uninitialised, so that items that are never stored take no memory.
-Arrays Engine::new_keys_values(int items, int length, int width, int heads, bool half) const {
+Arrays Engine::new_keys_values(int items, int length, int width, int heads, bool quantized) const {
   require(items >= 0 && length >= 0 && width >= 0, "a pool's size cannot be negative");
-  const KeysValuesLayout to{items, heads, length, head_size(width, heads), half};
+  const KeysValuesLayout to{items, heads, length, head_size(width, heads), quantized};
   return Call().schedule({{to.keys(), to.dtype()}, {to.values(), to.dtype()}}, [](auto, auto) {});
 }
 
 Arrays Engine::store_keys_values(const mx::array& pool_keys, const mx::array& pool_values, int item,
                                  const mx::array& keys, const mx::array& values) const {
   const Sequences size = sequences_of(keys);
-  const auto to = KeysValuesLayout::of(pool_keys, pool_values, size.width);
+  auto to = KeysValuesLayout::of(pool_keys, pool_values, size.width);
+  if (to.quantized) to.length = keys.shape(1);
   require(item >= 0 && item + size.batch <= to.items, "the items do not fit in the pool");
   const mx::Shape shape = {keys.shape(0), to.length, keys.shape(2)};
   Call call;

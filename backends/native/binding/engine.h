@@ -15,6 +15,7 @@ struct PackedMatrix {
 };
 
 using Projection = std::tuple<PackedMatrix, MaybeArray, Activation>;
+using NormArrays = std::tuple<MaybeArray, MaybeArray, float>;  // weight, bias and eps
 
 // One build of the kernels and the threads that run it. Copies share the threads.
 struct Engine {
@@ -26,16 +27,23 @@ struct Engine {
   // Float32 weights are held in 16 bits where that loses nothing.
   PackedMatrix pack(const Dense& weight) const;
   PackedMatrix pack_quantized(const Affine& weight, Matrix layout) const;
+  // The same matrix, in the layout that suits sparse inputs. The one passed in is used up.
+  PackedMatrix for_sparse_inputs(PackedMatrix packed) const;
 
+  // A `norm` of the input is for quantised layers, and `sparse` for the first layer.
   Arrays linears(const Arrays& inputs, const std::vector<Projection>& projections,
-                 const MaybeArray& gate, const MaybeArray& residual) const;
+                 const MaybeArray& gate, const MaybeArray& residual,
+                 const std::optional<NormArrays>& norm, bool sparse) const;
+  mx::array feed_forward(const mx::array& x, const NormArrays& norm, const Projection& up,
+                         const Projection& down) const;
   mx::array layer_norm(const mx::array& x, const MaybeArray& weight, const MaybeArray& bias,
                        float eps) const;
   mx::array unfold(const mx::array& x, int taps, int stride) const;
   Arrays token_shift(const mx::array& x, const mx::array& previous, const Arrays& mixes) const;
 
-  Arrays keys_values(const mx::array& keys, const mx::array& values, int heads, bool half) const;
-  Arrays new_keys_values(int items, int length, int width, int heads, bool half) const;
+  Arrays keys_values(const mx::array& keys, const mx::array& values, int heads,
+                     bool quantized) const;
+  Arrays new_keys_values(int items, int length, int width, int heads, bool quantized) const;
   Arrays store_keys_values(const mx::array& pool_keys, const mx::array& pool_values, int item,
                            const mx::array& keys, const mx::array& values) const;
   mx::array attention(const mx::array& queries, const mx::array& keys, const mx::array& values,

@@ -82,6 +82,29 @@ void lstm(const Engine& engine, const PackedMatrix& weight, Host<const float> in
                        states.data());
 }
 
+// `suppress` has one row, and `bans` a row of TimestampBans for each row of `logits` and of `y`.
+void timestamp_rules(const Engine& engine, Host<const float> logits, Host<const float> suppress,
+                     Size eot, Size begin, Host<const int32_t> bans, Host<float> y) {
+  const size_t rows = logits.shape(0), size = logits.shape(1);
+  require(suppress.size() == size && y.shape(0) == rows && y.shape(1) == size &&
+              bans.shape(0) == rows && bans.shape(1) * sizeof(int32_t) == sizeof(TimestampBans) &&
+              0 <= eot && eot <= begin && size_t(begin) <= size,
+          "the logits, their rules and the vocabulary differ in size");
+  engine.kernels->timestamp_rules(*engine.pool, rows, size, logits.data(), suppress.data(), eot,
+                                  begin, reinterpret_cast<const TimestampBans*>(bans.data()),
+                                  y.data());
+}
+
+// `ids` and `log_totals` are (rows, 1).
+void likeliest(const Engine& engine, Host<const float> logits, Host<int32_t> ids,
+               std::optional<Host<float>> log_totals) {
+  const size_t rows = logits.shape(0);
+  require(ids.size() == rows && (!log_totals || log_totals->size() == rows),
+          "expected a result for each row");
+  engine.kernels->likeliest(*engine.pool, rows, logits.shape(1), logits.data(), ids.data(),
+                            log_totals ? log_totals->data() : nullptr);
+}
+
 // Of an exception in a kernel, MLX keeps only the message, and throws that from `mx.eval`. This
 // module shares MLX's nanobind domain, so it can give a failed allocation its type back.
 void restore_memory_error(const std::exception_ptr& thrown, void*) {
@@ -129,10 +152,14 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::string&, int>())
       .def("pack", pack)
       .def("pack_quantized", pack_quantized)
+      .def("for_sparse_inputs", &Engine::for_sparse_inputs)
       .def("quantize", quantize)
       .def("lstm", lstm)
+      .def("timestamp_rules", timestamp_rules)
+      .def("likeliest", likeliest, "logits"_a, "ids"_a, "log_totals"_a.none())
       .def("linears", &Engine::linears, "inputs"_a, "projections"_a, "gate"_a.none(),
-           "residual"_a.none())
+           "residual"_a.none(), "norm"_a.none(), "sparse"_a)
+      .def("feed_forward", &Engine::feed_forward)
       .def("layer_norm", &Engine::layer_norm, "x"_a, "weight"_a.none(), "bias"_a.none(), "eps"_a)
       .def("unfold", &Engine::unfold)
       .def("token_shift", &Engine::token_shift)

@@ -1,6 +1,7 @@
 // Attention. Scores exist for only a tile of queries at a time, so they stay in cache.
 #pragma once
 
+#include "integer_attention.h"
 #include "linear.h"
 #include "pack.h"
 
@@ -28,22 +29,24 @@ void keys_values(Pool& pool, Size batch, const float* keys, const float* values,
   const Size size = to.head_size, width = to.heads * size;
   pool.run(batch * to.heads, [&](Size head) {
     const Size offset = head / to.heads * to.time * width + head % to.heads * size;
+    if (is_quantized(to.format)) {
+      return round_keys_values(keys + offset, values + offset, width, to.time,
+                               to.keys_of(head).data, to.values_of(head).data);
+    }
     for (Size block = 0; block * kBlock < to.time; ++block) {
       pack_block(keys + offset, width, to.keys_of(head), block);
     }
     // Values already have a block's order: the outputs of one input side by side.
-    with_type(to.format, [&]<class T>(T) {
-      T* blocks = reinterpret_cast<T*>(to.values_of(head).data);
-      for (Size t = 0; t < to.time; ++t) {
-        const float* from = values + offset + t * width;
-        for (Size at = 0; at < round_up(size, kBlock); at += kLanes) {
-          const Floats value = at + kLanes <= size ? load(from + at)
-                               : at < size         ? load(from + at, size - at)
-                                                   : Floats{};
-          store(blocks + (at / kBlock * to.time + t) * kBlock + at % kBlock, value);
-        }
+    auto* blocks = reinterpret_cast<float*>(to.values_of(head).data);
+    for (Size t = 0; t < to.time; ++t) {
+      const float* from = values + offset + t * width;
+      for (Size at = 0; at < round_up(size, kBlock); at += kLanes) {
+        const Floats value = at + kLanes <= size ? load(from + at)
+                             : at < size         ? load(from + at, size - at)
+                                                 : Floats{};
+        store(blocks + (at / kBlock * to.time + t) * kBlock + at % kBlock, value);
       }
-    });
+    }
   });
 }
 
@@ -84,8 +87,11 @@ inline Size count_repeats(const int32_t* items, Size count) {
 
 void attention(Pool& pool, Sequences in, const float* queries, const KeysValues& source,
                const int32_t* items, const Span* spans, float* y) {
-  const Size parts = divide_up(in.time, kTaskRows);
-  const Pass pass{0, in.time <= kRows};  // a single tile streams its keys, so prefetch
+  const bool quantized = is_quantized(source.format);
+  const Size tile = quantized ? kInt8Rows : kRows,
+             task_rows = quantized ? kInt8TaskRows : kTaskRows;
+  const Size parts = divide_up(in.time, task_rows);
+  const Pass pass{0, in.time <= tile};  // a single tile streams its keys, so prefetch
   // Neighbouring tasks read neighbouring heads, or the same one if they are beams of one window.
   const Size beams = items ? count_repeats(items, in.batch) : 1;
   pool.run(in.batch * source.heads * parts, [&](Size task) {
@@ -93,11 +99,17 @@ void attention(Pool& pool, Sequences in, const float* queries, const KeysValues&
     const Size row = unit / beams / source.heads * beams + unit % beams;
     const Size from = (items ? items[row] : row) * source.heads + head;
     const Span span = spans ? spans[row] : Span{0, int32_t(source.time)};
-    const Size start = task % parts * kTaskRows, end = min(start + kTaskRows, in.time);
-    for (Size t = start; t < end; t += kRows) {
-      const Size offset = (row * in.time + t) * in.width + head * source.head_size;
-      attend(queries + offset, in.width, min(kRows, end - t), source.keys_of(from),
-             source.values_of(from), span, pass, y + offset);
+    const Matrix keys = source.keys_of(from), values = source.values_of(from);
+    const Size start = task % parts * task_rows, end = min(start + task_rows, in.time);
+    for (Size t = start; t < end; t += tile) {
+      const Size at = (row * in.time + t) * in.width + head * source.head_size;
+      const Size rows = min(tile, end - t);
+      if (quantized) {
+        attend_in_integers(queries + at, in.width, rows, keys.data, values.data, span, pass,
+                           y + at);
+      } else {
+        attend(queries + at, in.width, rows, keys, values, span, pass, y + at);
+      }
     }
   });
 }

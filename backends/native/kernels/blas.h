@@ -39,8 +39,10 @@ inline void blas_linear(Pool& pool, const Linear& linear, Size batch, Size time)
     for (Size row = 0; row < batch * time; row += time) {
       cblas_sgemm(kRowMajor, kAsItIs, kAsItIs, time, size, inputs, 1, linear.x + row * inputs,
                   inputs, weights, pitch, 0, sums, pitch);
-      pool.run_chunked(time, 16,
-                       [&](Size t) { epilogue(linear, sums + t * pitch, row + t, first, size); });
+      pool.run_chunked(time, 16, [&](Size t) {
+        float* y = linear.y + (row + t) * matrix.outputs + first;
+        epilogue<false>(linear, sums + t * pitch, row + t, first, size, y);
+      });
     }
   }
 }

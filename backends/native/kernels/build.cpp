@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with RUNNER_BUILD as its name.
 #include "attention.h"
 #include "linear.h"
+#include "logits.h"
 #include "lstm.h"
 #include "pack.h"
 #include "rows.h"
@@ -17,7 +18,9 @@ extern const Kernels RUNNER_BUILD = {
     .pack = pack,
     .quantize = quantize,
     .pack_quantized = pack_quantized,
+    .arrange_by_input = arrange_by_input,
     .linears = linears,
+    .feed_forward = feed_forward,
     .layer_norm = layer_norm,
     .unfold = unfold,
     .token_shift = token_shift,
@@ -28,6 +31,8 @@ extern const Kernels RUNNER_BUILD = {
     .wkv6 = wkv6,
     .wkv7 = wkv7,
     .lstm = lstm,
+    .timestamp_rules = timestamp_rules,
+    .likeliest = likeliest,
 };
 
 }  // namespace runner

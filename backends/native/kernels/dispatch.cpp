@@ -9,15 +9,16 @@
 
 namespace runner {
 
-extern const Kernels portable, avx2, avx512, neon, neon_dot;
+extern const Kernels portable, avx2, avx512bw, avx512, neon, neon_dot;
 
 const Kernels* const* supported_kernels() {
   static const auto found = [] {
     std::vector<const Kernels*> builds;
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      builds.push_back(&avx512);
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl")) {
+      if (__builtin_cpu_supports("avx512vnni")) builds.push_back(&avx512);
+      builds.push_back(&avx512bw);
     }
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) builds.push_back(&avx2);
 #elif defined(__aarch64__)

@@ -6,16 +6,20 @@
 namespace runner {
 namespace {
 
-// Turns `size` sums, for outputs from `first` on, into one row's results.
-inline void epilogue(const Linear& linear, const float* sums, Size row, Size first, Size size) {
+// Turns `size` sums, for outputs from `first` on, into one row's results, which go to `y`.
+template <bool Quantized>
+INLINE void epilogue(const Linear& linear, const float* sums, Size row, Size first, Size size,
+                     float* y) {
   const Size offset = row * linear.matrix.outputs + first;
-  each_vector(size, [&](Size at, Size n) {
-    Floats y = load(sums + at, n);
-    if (linear.bias) y += load(linear.bias + first + at, n);
-    y = activate(linear.activation, y);
-    if (linear.gate) y *= load(linear.gate + offset + at, n);
-    if (linear.residual) y += load(linear.residual + offset + at, n);
-    store(linear.y + offset + at, y, n);
+  const float *bias = linear.bias, *gate = linear.gate, *residual = linear.residual;
+  const Activation activation = linear.activation;
+  each_vector(size, [&](Size at, Size n) INLINED {
+    Floats value = load(sums + at, n);
+    if (bias) value += load(bias + first + at, n);
+    value = activate<Quantized>(activation, value);
+    if (gate) value *= load(gate + offset + at, n);
+    if (residual) value += load(residual + offset + at, n);
+    store(y + at, value, n);
   });
 }
 

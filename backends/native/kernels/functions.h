@@ -42,10 +42,21 @@ INLINE Floats gelu(Floats x) {
   return x * (x < 0.0f ? tail : 1.0f - tail);
 }
 
+// Within 2e-4, for results that are about to be rounded to bytes. The polynomial is a minimax fit.
+INLINE Floats rough_gelu(Floats x) {
+  x = max(x, splat(-4.0f));
+  const Floats held = min(x, splat(4.0f));
+  return x * fma(held,
+                 polynomial(held * held, 0.397870267f, -0.0645544129f, 0.00876369114f,
+                            -0.000812187485f, 4.77638864e-05f, -1.58882706e-06f, 2.25882061e-08f),
+                 splat(0.5f));
+}
+
+template <bool Rough>
 INLINE Floats activate(Activation activation, Floats x) {
   switch (activation) {
     case Activation::kGelu:
-      return gelu(x);
+      return Rough ? rough_gelu(x) : gelu(x);
     case Activation::kRelu2:
       return max(x, Floats{}) * x;
     case Activation::kSigmoid:

@@ -36,11 +36,12 @@ struct Matrix {
   Format format;
   Size outputs, inputs, group;
   std::byte* data;
+  bool by_input = false;  // quantised, and with each input's levels side by side: see sparse.h
 
+  constexpr Size groups() const { return inputs / group; }
   constexpr Size group_bytes() const { return kBlock * (4 + group * bits_of(format) / 8); }
   constexpr Size block_bytes() const {
-    return is_quantized(format) ? inputs / group * group_bytes()
-                                : kBlock * inputs * bits_of(format) / 8;
+    return is_quantized(format) ? groups() * group_bytes() : kBlock * inputs * bits_of(format) / 8;
   }
   constexpr Size bytes() const { return divide_up(outputs, kBlock) * block_bytes(); }
   constexpr std::byte* block(Size index) const { return data + index * block_bytes(); }
@@ -63,12 +64,19 @@ struct Affine {
   uint16_t *scales, *biases;
 };
 
+struct Norm {
+  const float *weight, *bias;
+  float eps;
+};
+
 // y = activation(x @ matrix.T + bias) * gate + residual
 struct Linear {
   Matrix matrix;
   Activation activation;
   const float *x, *bias, *gate, *residual;
   float* y;
+  const Norm* norm = nullptr;  // of `x`, first; for a quantised matrix only
+  bool sparse = false;         // whether to look for zeros in `x`, which changes no bit
 };
 
 struct Sequences {
@@ -77,17 +85,18 @@ struct Sequences {
 };
 
 // For each item and head, the keys packed as a (time, head size) matrix and the values as a
-// (head size, time) one.
+// (head size, time) one. The format is float32, or for heads of 64 may be int8.
 struct KeysValues {
   Format format;
   Size heads, time, head_size;
   std::byte *keys, *values;
 
   constexpr Matrix keys_of(Size head) const {
-    return nth({format, time, head_size, 0, keys}, head);
+    return nth({format, time, head_size, kGroup, keys}, head);
   }
   constexpr Matrix values_of(Size head) const {
-    return nth({format, head_size, time, 0, values}, head);
+    const Size padded = is_quantized(format) ? round_up(time, kGroup) : time;
+    return nth({format, head_size, padded, kGroup, values}, head);
   }
   // The items from `item` on.
   constexpr KeysValues from_item(Size item) const {
@@ -131,6 +140,11 @@ struct Wkv {
   float *y, *next_state;
 };
 
+// What one row of Whisper's logits may not choose; see `Bans` in backends/sampling.py.
+struct TimestampBans {
+  int32_t active, text, markers, earliest, latest;
+};
+
 // One instruction set's build of the kernels.
 struct Kernels {
   const char* name;
@@ -138,7 +152,10 @@ struct Kernels {
   void (*pack)(Pool&, const Dense&, const Matrix&);
   void (*quantize)(Pool&, const Dense&, Format, const Affine&);
   void (*pack_quantized)(Pool&, const Affine&, const Matrix&);
+  void (*arrange_by_input)(Pool&, const Matrix&);  // in place; the caller sets the flag
   void (*linears)(Pool&, const Linear*, Size count, Size batch, Size time);
+  // Two quantised layers, the second with groups of 64. `up.y` and `down.x` are not used.
+  void (*feed_forward)(Pool&, const Linear& up, const Linear& down, Size rows);
   void (*layer_norm)(Pool&, Size rows, Size width, const float* x, const float* weight,
                      const float* bias, float eps, float* y);
   void (*unfold)(Pool&, Sequences, const float* x, Size taps, Size stride, float* y);
@@ -154,6 +171,11 @@ struct Kernels {
   void (*wkv7)(Pool&, Sequences, const Wkv&);
   void (*lstm)(const Matrix& weight, Size time, const float* inputs, float* h, float* c,
                float* states);
+  void (*timestamp_rules)(Pool&, Size rows, Size size, const float* logits, const float* suppress,
+                          Size eot, Size begin, const TimestampBans*, float* y);
+  // Each row's first highest logit; and optionally the log of the sum of exp(logit - that one).
+  void (*likeliest)(Pool&, Size rows, Size size, const float* logits, int32_t* ids,
+                    float* log_totals);
 };
 
 // The builds that this processor can run, fastest first, then a null.

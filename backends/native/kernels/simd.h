@@ -8,7 +8,11 @@
 
 #include "kernels.h"
 
-#if defined(RUNNER_avx512) || defined(RUNNER_avx2)
+#if defined(RUNNER_avx512) || defined(RUNNER_avx512bw)
+#define RUNNER_512
+#endif
+#if defined(RUNNER_512) || defined(RUNNER_avx2)
+#define RUNNER_X86
 #include <immintrin.h>
 #elif defined(RUNNER_neon) || defined(RUNNER_neon_dot)
 #define RUNNER_ARM
@@ -16,6 +20,7 @@
 #endif
 
 #define INLINE [[gnu::always_inline]] inline
+#define INLINED __attribute__((always_inline))  // for a lambda
 #define UNROLL _Pragma("GCC unroll 32")
 
 // Every build has its own copy of what is in this namespace, so the linker cannot mix them.
@@ -24,10 +29,10 @@ namespace {
 
 // A tile of a product keeps the sums of kRows rows times kTileVectors vectors in registers.
 // An integer tile has kInt8Rows rows: fewer where a product needs registers of its own.
-#if defined(RUNNER_avx512)
+#if defined(RUNNER_512)
 constexpr int kLanes = 16, kRows = 6, kInt8Rows = 6, kTileVectors = 4;
 #elif defined(RUNNER_avx2)
-constexpr int kLanes = 8, kRows = 6, kInt8Rows = 4, kTileVectors = 2;
+constexpr int kLanes = 8, kRows = 6, kInt8Rows = 5, kTileVectors = 2;
 #elif defined(RUNNER_ARM)
 constexpr int kLanes = 4, kRows = 5, kInt8Rows = 5, kTileVectors = 4;
 #else
@@ -47,16 +52,30 @@ INLINE Size min(Size a, Size b) { return a < b ? a : b; }
 INLINE Size max(Size a, Size b) { return a < b ? b : a; }
 
 // These three propagate a NaN in `a`.
+#if defined(RUNNER_512)
+INLINE Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(-1, b, a); }
+INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(-1, b, a); }
+#elif defined(RUNNER_avx2)
+INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(b, a); }
+INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(b, a); }
+#else
 INLINE Floats min(Floats a, Floats b) { return b < a ? b : a; }
 INLINE Floats max(Floats a, Floats b) { return b > a ? b : a; }
+#endif
 INLINE Floats abs(Floats a) { return Floats(Words(a) & 0x7fffffffu); }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Ints splat_int(int32_t value) { return value + Ints{}; }
 
+#if defined(RUNNER_X86) || defined(RUNNER_ARM)
+constexpr bool kFused = true;  // whether `fma` rounds once
+#else
+constexpr bool kFused = false;
+#endif
+
 // a * b + c
 INLINE Floats fma(Floats a, Floats b, Floats c) {
-#if defined(RUNNER_avx512)
+#if defined(RUNNER_512)
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(RUNNER_avx2)
   return _mm256_fmadd_ps(a, b, c);
@@ -68,7 +87,7 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 }
 
 INLINE Floats from_half(Shorts half) {
-#if defined(RUNNER_avx512)
+#if defined(RUNNER_512)
   return _mm512_cvtph_ps(__m256i(half));
 #elif defined(RUNNER_avx2)
   return _mm256_cvtph_ps(__m128i(half));
@@ -84,7 +103,7 @@ INLINE Floats from_half(Shorts half) {
 
 // Rounds to the nearest, ties to even.
 INLINE Shorts to_half(Floats value) {
-#if defined(RUNNER_avx512)
+#if defined(RUNNER_512)
   return Shorts(_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(RUNNER_avx2)
   return Shorts(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
@@ -101,7 +120,7 @@ INLINE Shorts to_half(Floats value) {
 }
 
 INLINE Floats from_bfloat16(Shorts bits) {
-#if defined(RUNNER_avx512)
+#if defined(RUNNER_512)
   return Floats(Words(_mm512_cvtepu16_epi32(__m256i(bits))) << 16);
 #elif defined(RUNNER_avx2)
   return Floats(Words(_mm256_cvtepu16_epi32(__m128i(bits))) << 16);
@@ -122,27 +141,33 @@ INLINE Bytes low_bytes(Ints value) {
 #endif
 }
 
-// Only VNNI multiplies full unsigned bytes by signed ones. Elsewhere, 8-bit levels are moved down
-// by this much first.
-#if defined(RUNNER_avx512)
+// Only x86 multiplies unsigned bytes by signed ones. Elsewhere, 8-bit levels are moved down by this
+// much first.
+#if defined(RUNNER_X86)
 constexpr int32_t kLevelShift = 0;
 #else
 constexpr int32_t kLevelShift = 128;
 #endif
 
-// Adds to each lane its four levels times its four signed bytes of `x`, which are never -128.
+// Adds to each lane its four unsigned levels of `Bits` times its four signed bytes of `x`. Without
+// VNNI, x86 adds neighbouring products in 16 bits. So with 8 bits, each pair of `x` must sum to at
+// most 128 in size; and no byte of `x` is ever -128.
 template <int Bits>
 INLINE Ints dot(Ints sums, Words levels, Ints x) {
   if constexpr (Bits == 8 && kLevelShift) levels ^= 0x80808080u;
 #if defined(RUNNER_avx512)
-  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(levels), __m512i(x)));
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(levels), "v"(x));  // GCC copies `sums` otherwise
+  return sums;
+#elif defined(RUNNER_avx512bw)
+  const __m512i pairs = _mm512_maddubs_epi16(__m512i(levels), __m512i(x));
+  sums += Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+  asm("" : "+v"(sums));  // or GCC regroups the additions, and runs out of registers
+  return sums;
 #elif defined(RUNNER_avx2)
-  __m256i sizes = __m256i(levels), signs = __m256i(x);
-  if constexpr (Bits == 8) {
-    signs = _mm256_sign_epi8(signs, sizes);
-    sizes = _mm256_abs_epi8(sizes);
-  }
-  return sums + Ints(_mm256_madd_epi16(_mm256_maddubs_epi16(sizes, signs), _mm256_set1_epi16(1)));
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(levels), __m256i(x));
+  sums += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  asm("" : "+x"(sums));
+  return sums;
 #elif defined(RUNNER_neon_dot)
   return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(levels), int8x16_t(x)));
 #elif defined(RUNNER_neon)
@@ -181,6 +206,15 @@ INLINE void store(float* p, Floats value, Size count = kLanes) { write(p, value,
 INLINE void store(Half* p, Floats value, Size count = kLanes) { write(p, to_half(value), count); }
 INLINE void store(Bfloat16* p, Floats value, Size count = kLanes) {  // truncates
   write(p, __builtin_convertvector(Words(value) >> 16, Shorts), count);
+}
+
+// Asks for `Bytes` from that far past `start`, which may be past its end: a prefetch cannot fault.
+template <Size Bytes>
+INLINE void prefetch(const void* start, Size offset) {
+  for (Size line = 0; line < Bytes; line += 64) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(start) + offset + line;
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  }
 }
 
 // Calls visit(T{}) with the element type of a float format.
@@ -236,6 +270,22 @@ INLINE Floats sum_lanes(Floats x) {
 }
 INLINE Floats max_lanes(Floats x) {
   return reduce(x, [](Floats a, Floats b) { return max(a, b); });
+}
+
+template <int Parity>
+struct Unzip {
+  static constexpr int lane(int i) { return 2 * i + Parity; }
+};
+
+// Lane i of the result is the highest lane of `vectors[i]`, which are overwritten.
+INLINE Floats max_of_each(Floats (&vectors)[kLanes]) {
+  UNROLL for (int count = kLanes / 2; count > 0; count /= 2) {
+    UNROLL for (int i = 0; i < count; ++i) {
+      const Floats a = vectors[2 * i], b = vectors[2 * i + 1];
+      vectors[i] = max(shuffle<Unzip<0>>(a, b, kEachLane), shuffle<Unzip<1>>(a, b, kEachLane));
+    }
+  }
+  return vectors[0];
 }
 
 INLINE void transpose(Floats (&rows)[kLanes]) {

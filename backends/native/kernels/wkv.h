@@ -48,6 +48,9 @@ void each_head_step(Pool& pool, Sequences in, const Wkv& op, const Step& step) {
   pool.run(in.batch * op.heads, [&](Size head) {
     const float* state = op.state + head * size * size;
     float* next = op.next_state + head * size * size;
+    for (Size at = 0; at < size * size * Size{sizeof(float)}; at += 64) {
+      prefetch<64>(state, at), prefetch<64>(next, at);  // decoding has pushed both out of the cache
+    }
     if (in.time == 0) std::memcpy(next, state, size * size * sizeof(float));
     const Size channel = head % op.heads * size;
     for (Size t = 0; t < in.time; ++t, state = next) {

@@ -23,7 +23,7 @@ STAGES = ("prefill", "decode")  # many positions at once, Whisper's encoder too;
 # These return their output, then a state. A state's layout is the backend's own, and a fault in
 # it shows in the same module's next output.
 _STATEFUL = ("cached_attention", "token_shift", "wkv4", "wkv6", "wkv7")
-_FUSIONS = ("normed_linears", "shifted_linears", "low_rank_wkv7")
+_FUSIONS = ("normed_linears", "feed_forward", "shifted_linears", "low_rank_wkv7")
 OPERATIONS = (
     "embed",
     "linear",
@@ -84,6 +84,8 @@ class Tracer:
     def call(self, path: str, operation: str, *arguments: Any, **keywords: Any) -> Any:
         if operation == "layer_norm":  # a fusion calls it from the module that holds the norm
             path = self._norms.get(id(arguments[1]), path)
+        elif operation == "linear":
+            path = self._owners[arguments[1].matrix]
         try:
             result = getattr(self._backend, operation)(*arguments, **keywords)
             if operation == "linears":

@@ -19,6 +19,8 @@ using Values = std::vector<float>;
 namespace {
 
 int failures = 0;
+// A last bit can move a weight to its next level, of 127.
+constexpr const char* kRounded = "attention in integers";
 
 template <class Expected>
 void expect_close(const char* build, const char* what, const Values& found,
@@ -97,6 +99,47 @@ struct Bench {
     expect_close(kernels.name, "linear against double", results.back().second, expected, tolerance);
   }
 
+  // Each fast path must give the bits of the plain one.
+  void shortcuts(Format format, Size rows) {
+    const Size width = 128, hidden = 192, size = rows * width;
+    const Matrix up = pack({Format::kFloat32, hidden, width, input(hidden * width)}, format);
+    Matrix down = pack({Format::kFloat32, width, hidden, input(hidden * width)}, format);
+    const Norm norm{input(width), input(width), 1e-5};
+    const float *x = input(size), *bias = input(hidden, -9, -3);
+    Values normed(size), inner(rows * hidden), plain(size), quick(size);
+    kernels.layer_norm(pool, rows, width, x, norm.weight, norm.bias, norm.eps, normed.data());
+    Linear first{up, Activation::kRelu2, normed.data(), bias, {}, {}, inner.data()};
+    Linear second{down, Activation::kNone, inner.data(), {}, {}, x, plain.data()};
+    for (const Linear* each : {&first, &second}) kernels.linears(pool, each, 1, 1, rows);
+
+    second.y = quick.data();
+    if (is_quantized(format)) {
+      first.x = x, first.norm = &norm, first.y = nullptr;
+      kernels.feed_forward(pool, first, second, rows);
+      expect_close(kernels.name, "feed-forward", quick, plain, 0);
+      kernels.arrange_by_input(pool, down);
+      second.matrix.by_input = true;
+    }
+    second.sparse = true;
+    kernels.linears(pool, &second, 1, 1, rows);
+    expect_close(kernels.name, "sparse", quick, plain, 0);
+  }
+
+  void logits(Size rows, Size size) {
+    const float *x = input(rows * size, -8, 8), *suppress = input(size, 0, 0);
+    std::vector<TimestampBans> bans;
+    for (int32_t row = 0; row < rows; ++row) {
+      bans.push_back(
+          {row > 0, row % 2, row % 3 == 0, int32_t(size) - 9 * row, int32_t(size) - row});
+    }
+    Values ruled(rows * size);
+    kernels.timestamp_rules(pool, rows, size, x, suppress, size - 40, size - 37, bans.data(),
+                            ruled.data());
+    std::vector<int32_t> ids(rows);
+    kernels.likeliest(pool, rows, size, ruled.data(), ids.data(), result("log totals", rows));
+    std::copy(ids.begin(), ids.end(), result("likeliest", rows));
+  }
+
   void rows(Sequences in) {
     const Size size = in.rows() * in.width;
     const float* x = input(size);
@@ -117,12 +160,13 @@ struct Bench {
     packed.values = buffer(in.batch * heads * packed.values_of(0).bytes());
     const float *q = input(size, -4, 4), *k = input(source), *v = input(source);
     kernels.keys_values(pool, in.batch, k, v, packed);
-    kernels.attention(pool, in, q, packed, nullptr, nullptr, result("attention", size));
+    const char* what = is_quantized(format) ? kRounded : "attention";
+    kernels.attention(pool, in, q, packed, nullptr, nullptr, result(what, size));
     std::vector<Span> spans;
     for (Size row = 0; row < in.batch; ++row) {
       spans.push_back({int32_t((row * 60 + 63) % keys), int32_t(keys)});
     }
-    kernels.attention(pool, in, q, packed, nullptr, spans.data(), result("spans", size));
+    kernels.attention(pool, in, q, packed, nullptr, spans.data(), result(what, size));
 
     const Size past = 5, cells = in.batch * (past + in.time);
     std::vector<int32_t> slots(cells);
@@ -161,7 +205,10 @@ struct Bench {
     for (int format = 0; format <= int(Format::kInt4); ++format) {
       for (Size time = 1; time <= 7; ++time) linear(Format(format), 1, time, 128, 67);
       linear(Format(format), 2, 67, is_quantized(Format(format)) ? 64 : 37, 130);
+      for (const Size rows : {1, 7, 20}) shortcuts(Format(format), rows);
     }
+    logits(5, 1077);
+    for (const Size keys : {1, 133, 1100}) attention({2, 7, 128}, 2, keys, Format::kInt8);
     linear(Format::kFloat16, 1, 64, 3, 1030);
     for (const auto& [in, heads] : {std::pair<Sequences, Size>{{1, 1, 128}, 2},
                                     {{2, 7, 24}, 3},
@@ -170,7 +217,7 @@ struct Bench {
       rows(in);
       attention(in, heads, 1, Format::kFloat32);
       attention(in, heads, 133, Format::kFloat32);
-      attention(in, heads, 64, Format::kFloat16);
+      attention(in, heads, 64, Format::kFloat32);
       recurrences(in, heads);
     }
   }
@@ -206,7 +253,8 @@ int main() {
   for (const Bench& bench : benches) {
     for (size_t i = 0; i < bench.results.size(); ++i) {
       const auto& [what, found] = bench.results[i];
-      expect_close(bench.kernels.name, what, found, benches.back().results[i].second, 2e-5);
+      const double tolerance = what == kRounded ? 1.0 / 127 : 2e-5;
+      expect_close(bench.kernels.name, what, found, benches.back().results[i].second, tolerance);
     }
     std::printf("%s: %zu results checked\n", bench.kernels.name, bench.results.size());
   }

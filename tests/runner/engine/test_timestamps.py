@@ -9,7 +9,7 @@ from support.text import backend_for
 
 def sampler_for(name, tokenizer, speech_until):
     backend = backend_for(name)
-    rules, sampler = TimestampRules(backend.xp, tokenizer), Sampler(backend)
+    rules, sampler = TimestampRules(backend, tokenizer), Sampler(backend)
     sampler.extend([Sampling(processors={rules: seconds}) for seconds in speech_until])
     return sampler
 

@@ -351,7 +351,7 @@ def test_a_failed_step_ends_its_recordings_and_the_engine_goes_on(model):
 
 @pytest.fixture
 def spare_cores(monkeypatch):
-    return lambda spare: monkeypatch.setattr(WhisperModel, "has_spare_cores", spare)
+    return lambda spare: monkeypatch.setattr(WhisperModel, "reads_ahead", spare)
 
 
 def test_reading_ahead_in_threads_changes_nothing_and_leaves_none_running(model, spare_cores):
