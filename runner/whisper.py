@@ -99,7 +99,8 @@ class Transcription(Iterator[Segment]):
     def __init__(self, model: WhisperModel, source: "Source", options: SpeechOptions) -> None:
         self._scheduler: Scheduler | None = Scheduler.suited_to(model, options, alone=True)
         self._transcriber = self._scheduler.add(source, options)
-        weakref.finalize(self, self._transcriber.close)  # its threads would keep it open for good
+        # Its threads would keep it open for good. At exit, another thread may still be reading it.
+        weakref.finalize(self, self._transcriber.close).atexit = False
         self._ready: deque[Segment] = deque()
 
     def __repr__(self) -> str:

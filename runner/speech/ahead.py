@@ -18,6 +18,7 @@ def mapped(
     if not threads:
         yield from map(function, items)
         return
+    begun = deque[threading.Thread](maxlen=2 * threads + 1)
 
     def run(item: Item, future: Future[Result]) -> None:
         try:
@@ -30,7 +31,8 @@ def mapped(
         try:
             for item in items:
                 future: Future[Result] = Future()
-                threading.Thread(target=run, args=[item, future], daemon=True).start()
+                begun.append(threading.Thread(target=run, args=[item, future], daemon=True))
+                begun[-1].start()
                 yield future
         except Exception as error:  # it comes after the items before it
             failed: Future[Result] = Future()
@@ -39,9 +41,14 @@ def mapped(
 
     futures = started()
     running = deque(islice(futures, threads))
-    while running:
-        running.extend(islice(futures, 1))
-        yield running.popleft().result()
+    try:
+        while running:
+            running.extend(islice(futures, 1))
+            yield running.popleft().result()
+    finally:
+        for thread in filter(threading.Thread.is_alive, begun):
+            if thread is not threading.current_thread():  # as when a collection runs in it
+                thread.join()
 
 
 class ReadAhead(Iterator[Item]):

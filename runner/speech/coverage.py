@@ -94,6 +94,27 @@ def review(
     return kept, retries
 
 
+def is_misplaced(
+    window: Window, kept: Sequence[Draft], part: Window, found: Sequence[Draft]
+) -> bool:
+    """Whether what was `found` in a hole is already there, beside it, and only timed wrongly.
+
+    Words that were truly said twice have speech under them both times.
+    """
+    letters = "".join(_words("".join(draft.text for draft in found)))
+    middle = window.time_of((part.start + part.end) // 2)
+    words = [word for draft in kept for word in draft.words]
+    cut = sum(word.start < middle for word in words)
+    runs = [words[at:cut] for at in range(cut)] + [
+        words[cut : at + 1] for at in range(cut, len(words))
+    ]
+    return any(
+        "".join(_words("".join(word.text for word in run))) == letters
+        and window.speech_in(run[0].start, run[-1].end) < part.speech_in() / 2
+        for run in runs
+    )
+
+
 def is_splittable(window: Window) -> bool:
     return len(_at_pauses(window)) > 1
 

@@ -180,7 +180,8 @@ async def _account_for(
         for part in retry.parts if deeper <= thresholds.MOST_RETRIES else ():
             with again.encode(part) as audio:
                 redone = await _decode(again, part, audio, decoded.language)
-            found += await _account_for(again, redone, deeper, in_hole=not retry.drafts)
+            if retry.drafts or not coverage.is_misplaced(decoded.window, kept, part, redone.drafts):
+                found += await _account_for(again, redone, deeper, in_hole=not retry.drafts)
         old = _segments(context, decoded, retry.drafts)
         segments += found if retry.is_better(found, old) else old
     return segments

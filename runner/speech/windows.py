@@ -120,9 +120,11 @@ class Window:
         """What is left of it from there on. An earlier release may have cut it elsewhere."""
         if position <= self.start:
             return self
-        return self.part(
-            sum(chunk.start < position for chunk in self.chunks) * CHUNK_SECONDS, math.inf
-        )
+        return self.part(self.time_of(position), math.inf)
+
+    def time_of(self, position: int) -> float:
+        """Seconds on its own clock, of a sample on the recording's."""
+        return sum(chunk.start < position for chunk in self.chunks) * CHUNK_SECONDS
 
     def split(self, groups: Sequence[Span]) -> list["Window"]:
         """A window for each of these spans of its phrases, parted in the middle of the pauses."""

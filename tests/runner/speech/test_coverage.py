@@ -50,6 +50,13 @@ def test_a_phrase_that_the_model_passed_over_is_decoded_again_alone(model, misse
     assert_well_formed(segments, 16.6)
 
 
+def test_words_that_were_only_timed_late_are_not_written_twice(model):
+    late = 0, LINE, 4.4, 9.6, " yes", 11.2, 11.2, OTHER, 15.4
+    answering(model, lambda call: late if seconds(call) > 12 else (0, " Yes.", 4.4))
+    assert texts(model.transcribe(phrases(3))) == [LINE, " yes", OTHER]
+    assert model.windows > 1
+
+
 def test_speech_after_an_early_end_is_decoded_with_the_same_prompt(model):
     answering(model, lambda call: (0, LINE, 4.4) if seconds(call) > 7 else (0, OTHER, 4.4))
     assert texts(model.transcribe(phrases(2), initial_prompt="Zyx")) == [LINE, OTHER]
