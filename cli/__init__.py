@@ -16,7 +16,7 @@ def main() -> None:
         from runner.cli import commands, memory, terminal
 
         terminal.replace_closed_streams()
-        memory.fit_under_cap()
+        memory.share_one_heap()
         code = commands.run(sys.argv[1:])
     finally:
         signals.finish()

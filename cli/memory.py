@@ -1,4 +1,4 @@
-"""Running under a cap on memory, as `ulimit -v` and batch schedulers set."""
+"""Using little memory, and running under a cap on it, as `ulimit -v` and batch schedulers set."""
 
 import ctypes
 import errno
@@ -12,10 +12,10 @@ _M_ARENA_MAX = -8  # from glibc's malloc.h
 _MARGIN = 128 << 20  # more than any one library, thread stack or BLAS buffer takes
 
 
-def fit_under_cap() -> None:
-    """glibc reserves 64 MiB of address space for each thread's heap, unless they share one."""
-    if host.memory_cap() and sys.platform == "linux":
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+def share_one_heap() -> None:
+    """Or glibc gives each thread its own, which reserves 64 MiB and keeps what is freed in it."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def ran_out(error: BaseException | None) -> bool:

@@ -13,6 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import soundfile
+import soxr
 from error_rates import read_manifest, score
 from peers import chart, rwkv_files, whisper_files
 from peers.timing import in_turns, run, warm
@@ -25,34 +28,54 @@ PEER = (sys.executable, Path(__file__).with_name("peers") / "run.py")
 THREADS = usable_cores()
 PROMPT_TOKENS, NEW_TOKENS, BATCH = 512, 128, 16
 BITS = {16: ("auto", "F16"), 8: ("int8", "Q8_0"), 4: ("int4", "Q4_0")}
+# Holds our kernels, CTranslate2's, and the two libraries that it multiplies with.
+AVX2 = {"RUNNER_KERNELS": "avx2"} | dict.fromkeys(
+    ("CT2_FORCE_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA"), "AVX2"
+)
 
 
-def whisper(size: str, recording: dict, folder: Path, rounds: int, every_mode: bool) -> dict:
-    audio = recording["path"]
+def whisper(
+    size: str,
+    recordings: list[dict],
+    folder: Path,
+    rounds: int,
+    peers: list[tuple],
+    avx2: bool = False,
+) -> dict:
+    """Each contender transcribes all the recordings in one process."""
+    paths, truth = [each["path"] for each in recordings], " ".join(r["text"] for r in recordings)
 
     def timed(model: Path, *command: object) -> dict:
         warm(model)
-        result = run(*command)
-        errors = 100 * score([recording["text"]], [result["text"]]).rate
+        result = run(*command, environment=AVX2 if avx2 else {})
+        text = " ".join(json.loads(line)["text"] for line in result["output"].splitlines())
+        errors = 100 * score([truth], [text]).rate
         return {"seconds": result["seconds"], "peak_mb": result["peak_mb"], "errors": errors}
 
     contenders = {}
-    for precision in ("int8", "auto"):
-        command = [RUNNER, "whisper", audio, "--model", size, "--precision", precision]
-        command += ["--backend", "accelerate", "--language", "en", "--format", "json"]
+    for precision in ("int8", "auto") if size != "turbo" else ("int8",):
+        command = [RUNNER, "whisper", *paths, "--model", size, "--precision", precision]
+        command += ["--backend", "accelerate", "--language", "en", "--format", "jsonl"]
         published = open_whisper(size).tokenizer.parent
         contenders[f"runner {precision}"] = partial(timed, published, *command)
-    modes = [("int8", 8), ("float32", 8), ("int8", 1), ("float32", 1)]
-    for compute_type, batch in modes if every_mode else modes[:2]:
-        model = whisper_files.for_faster_whisper(size, compute_type, folder)
-        command = [*PEER, "faster_whisper", model, audio, THREADS, compute_type, batch]
-        name = f"faster-whisper {compute_type} {'batched' if batch > 1 else 'sequential'}"
-        contenders[name] = partial(timed, model, *command)
-    for kind in ("Q8_0", "Q4_0") if every_mode else ("Q8_0",):
-        model = whisper_files.for_whisper_cpp(size, kind, folder)
-        command = [*PEER, "whisper_cpp", model, audio, THREADS]
-        contenders[f"whisper.cpp {kind.lower()}"] = partial(timed, model, *command)
+    for kind, batch in peers:
+        if batch is None:
+            model = whisper_files.for_whisper_cpp(size, kind, folder)
+            name, command = f"whisper.cpp {kind.lower()}", ["whisper_cpp", model, THREADS]
+        else:
+            model = whisper_files.for_faster_whisper(size, kind, folder)
+            name = f"faster-whisper {kind} {'batched' if batch > 1 else 'sequential'}"
+            command = ["faster_whisper", model, THREADS, kind, batch]
+        contenders[name] = partial(timed, model, *PEER, *command, *paths)
     return in_turns(contenders, rounds)
+
+
+def as_mp3(recording: dict, folder: Path) -> dict:
+    """In stereo at 44.1 kHz."""
+    samples, rate = soundfile.read(recording["path"])
+    samples = soxr.resample(samples, rate, 44100)
+    soundfile.write(path := folder / "long.mp3", np.stack([samples, samples], axis=1), 44100)
+    return recording | {"path": path}
 
 
 def generate(model: Path, precision: str, *options: object) -> dict:
@@ -119,6 +142,7 @@ def main() -> None:
     parser.add_argument("--manifest", type=Path, help="without one, Whisper is left out")
     parser.add_argument("--long", default="long/two-chapters.flac", help="a file in the manifest")
     parser.add_argument("--short", default="jfk-16k.flac", help="a file in the manifest")
+    parser.add_argument("--clips", default="short/", help="a folder in the manifest")
     parser.add_argument("--only", nargs="+", default=[""], help="words from the tables' titles")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", type=Path, default=Path("build/bench"), help="for model files")
@@ -130,15 +154,26 @@ def main() -> None:
 
     tables = {f"RWKV-7 {size}": partial(rwkv, size, folder, rounds) for size in rwkv_files.SIZES}
     tables["Sharing"] = partial(sharing, folder, rounds)
-    start = {"runner --help": partial(run, RUNNER, "--help")}
+    start = {"runner --help": lambda: {"seconds": run(RUNNER, "--help")["seconds"]}}
     tables["Start"] = partial(in_turns, start, 5 * rounds)
     if arguments.manifest:
         groups = read_manifest(arguments.manifest).values()
         recordings = {entry["file"]: entry for group in groups for entry in group}
         long, short = recordings[arguments.long], recordings[arguments.short]
-        tables["Whisper base, short"] = partial(whisper, "base", short, folder, 2 * rounds, False)
-        tables["Whisper base, long"] = partial(whisper, "base", long, folder, rounds, True)
-        tables["Whisper small, long"] = partial(whisper, "small", long, folder, rounds, False)
+        clips = [each for name, each in recordings.items() if name.startswith(arguments.clips)]
+        mp3 = as_mp3(long, folder)
+        batched, sequential, cpp = ("int8", 8), ("int8", 1), ("Q8_0", None)
+        tables |= {
+            f"Whisper {size}, {title}": partial(whisper, size, files, folder, *rest)
+            for size, title, files, *rest in [
+                ("base", "short", [short], 2 * rounds, [batched, cpp]),
+                ("base", "long", [long], rounds, [batched, ("float32", 8), sequential, cpp]),
+                ("base", "MP3", [mp3], rounds, [batched]),
+                ("base", "MP3, AVX2", [mp3], rounds, [batched], True),
+                ("base", "folder", clips, rounds, [batched]),
+                ("turbo", "long", [long], rounds, [batched]),
+            ]
+        }
 
     stored = folder / "results.json"
     results = json.loads(stored.read_text()) if stored.exists() else {}

@@ -5,20 +5,18 @@ import sys
 import time
 
 
-def faster_whisper(model: str, audio: str, threads: str, compute_type: str, batch: str) -> dict:
+def faster_whisper(model: str, threads: str, compute_type: str, batch: str, *files: str) -> dict:
     from faster_whisper import BatchedInferencePipeline, WhisperModel
 
     whisper = WhisperModel(model, "cpu", compute_type=compute_type, cpu_threads=int(threads))
     options = {"language": "en", "beam_size": 1, "best_of": 1}
-    if batch == "1":
-        segments, _ = whisper.transcribe(audio, **options)
-    else:
-        pipeline = BatchedInferencePipeline(whisper)
-        segments, _ = pipeline.transcribe(audio, batch_size=int(batch), **options)
+    if batch != "1":
+        whisper, options["batch_size"] = BatchedInferencePipeline(whisper), int(batch)
+    segments = (segment for file in files for segment in whisper.transcribe(file, **options)[0])
     return {"text": "".join(segment.text for segment in segments)}
 
 
-def whisper_cpp(model: str, audio: str, threads: str) -> dict:
+def whisper_cpp(model: str, threads: str, audio: str) -> dict:
     import soundfile
     from pywhispercpp.model import Model
 

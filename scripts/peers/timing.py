@@ -19,16 +19,18 @@ sys.exit(status != 0)
 """
 
 
-def run(*command: object) -> dict:
-    """`seconds` and `peak_mb`, then the fields of the command's last line if that is JSON."""
+def run(*command: object, environment: Mapping[str, str] | None = None) -> dict:
+    """`seconds`, `peak_mb` and `output`, then the fields of the last line if that is JSON."""
     with tempfile.NamedTemporaryFile("r") as report:
         launcher = [sys.executable, "-S", "-c", _MEASURE, report.name]
-        done = subprocess.run([*launcher, *map(str, command)], capture_output=True, text=True)
+        words, variables = [*launcher, *map(str, command)], {**os.environ, **(environment or {})}
+        done = subprocess.run(words, capture_output=True, text=True, env=variables)
         if done.returncode:
             raise SystemExit(f"{command} failed:\n{done.stderr[-2000:]}")
         seconds, peak = map(float, report.read().split())
     last = done.stdout.splitlines()[-1]
     measured = {"seconds": seconds, "peak_mb": peak / (1e6 if sys.platform == "darwin" else 977)}
+    measured["output"] = done.stdout
     return measured | (json.loads(last) if last.startswith("{") else {})
 
 

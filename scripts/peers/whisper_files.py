@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 
 from runner.speech.mel import filters
+from runner.weights.names import SHORT_NAMES
 from runner.weights.whisper import open_whisper
 
 # whisper.cpp's number for a file of each type; 2000 marks the current quantised layouts.
@@ -20,7 +21,9 @@ def for_faster_whisper(size: str, compute_type: str, folder: Path) -> Path:
 
     path = folder / f"whisper-{size}-ct2-{compute_type}"
     if not path.exists():
-        converter = TransformersConverter(f"openai/whisper-{size}", copy_files=["tokenizer.json"])
+        converter = TransformersConverter(
+            SHORT_NAMES["whisper"][size], copy_files=["tokenizer.json", "preprocessor_config.json"]
+        )
         converter.convert(str(path), quantization=compute_type)
     return path
 

@@ -249,7 +249,11 @@ Arrays Engine::keys_values(const mx::array& keys, const mx::array& values, int h
 Arrays Engine::new_keys_values(int items, int length, int width, int heads, bool quantized) const {
   require(items >= 0 && length >= 0 && width >= 0, "a pool's size cannot be negative");
   const KeysValuesLayout to{items, heads, length, head_size(width, heads), quantized};
-  return Call().schedule({{to.keys(), to.dtype()}, {to.values(), to.dtype()}}, [](auto, auto) {});
+  return Call().schedule({{to.keys(), to.dtype()}, {to.values(), to.dtype()}}, [=](auto, auto out) {
+    const KeysValues all = to.at(out[0], out[1]), end = all.from_item(items);
+    prefer_huge_pages(all.keys, end.keys - all.keys);
+    prefer_huge_pages(all.values, end.values - all.values);
+  });
 }
 
 Arrays Engine::store_keys_values(const mx::array& pool_keys, const mx::array& pool_values, int item,

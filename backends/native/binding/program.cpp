@@ -62,9 +62,12 @@ struct Plan {
         Buffer& buffer = buffers[step.outputs[i]];
         if (buffer.kind != Buffer::kWorking || step.operation->outputs[i].in_place_of >= 0)
           continue;
-        if (const auto after = spare.upper_bound(buffer.bytes); spare.contains(buffer.bytes)) {
-          buffer.at = std::prev(after)->second;  // the last one freed is the likeliest in cache
-          spare.erase(std::prev(after));
+        if (const auto least = spare.lower_bound(buffer.bytes); least != spare.end()) {
+          // Of the smallest that fit, the last one freed is the likeliest in cache.
+          const auto [bytes, at] = *std::prev(spare.upper_bound(least->first));
+          spare.erase(std::prev(spare.upper_bound(bytes)));
+          buffer.at = at;
+          if (bytes > buffer.bytes) spare.emplace(bytes - buffer.bytes, at + buffer.bytes);
         } else {
           buffer.at = working_bytes;
           working_bytes += buffer.bytes;

@@ -18,13 +18,20 @@ constexpr Size kSlab = 16 * kHugePage;
 std::shared_ptr<std::byte> allocate(Size bytes) {
   const Size alignment = bytes < kHugePage ? kLine : kHugePage;
   auto* start = static_cast<std::byte*>(::operator new(bytes, std::align_val_t(alignment)));
-#ifdef MADV_HUGEPAGE
-  if (alignment == kHugePage) madvise(start, bytes, MADV_HUGEPAGE);
-#endif
+  prefer_huge_pages(start, bytes);
   return {start, [alignment](std::byte* p) { ::operator delete(p, std::align_val_t(alignment)); }};
 }
 
 }  // namespace
+
+void prefer_huge_pages([[maybe_unused]] std::byte* start, [[maybe_unused]] Size bytes) {
+#ifdef MADV_HUGEPAGE
+  const Size skipped = -reinterpret_cast<uintptr_t>(start) % kHugePage;
+  if (bytes >= skipped + kHugePage) {
+    madvise(start + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+#endif
+}
 
 std::shared_ptr<std::byte> allocate_weights(Size bytes) {
 #ifdef __SANITIZE_ADDRESS__

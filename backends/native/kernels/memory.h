@@ -10,8 +10,10 @@ namespace runner {
 
 constexpr Size kLine = 64;  // bytes
 
-// Uninitialised memory for packed weights. It is cut from huge pages where the system has
-// them, which are quicker to fault in and to stream through.
+// Where the system has them. They are quicker to fault in and to stream through.
+void prefer_huge_pages(std::byte* start, Size bytes);
+
+// Uninitialised memory for packed weights, cut from huge pages.
 std::shared_ptr<std::byte> allocate_weights(Size bytes);
 
 // The kinds of scratch memory. One of each kind can be in use at the same time.

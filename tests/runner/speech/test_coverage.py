@@ -50,6 +50,7 @@ def test_a_phrase_that_the_model_passed_over_is_decoded_again_alone(model, misse
     assert_well_formed(segments, 16.6)
 
 
+@pytest.mark.filterwarnings("ignore:.*gave no text")
 def test_words_that_were_only_timed_late_are_not_written_twice(model):
     late = 0, LINE, 4.4, 9.6, " yes", 11.2, 11.2, OTHER, 15.4
     answering(model, lambda call: late if seconds(call) > 12 else (0, " Yes.", 4.4))
