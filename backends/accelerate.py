@@ -1,6 +1,7 @@
 """The fast CPU backend: the threaded SIMD kernels in native/, as MLX primitives."""
 
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -99,7 +100,9 @@ class Accelerate(Backend):
         return f"{host.processor_name()} ({_build()})"
 
     def arithmetic(self, family: str) -> str:
-        return f"accelerate {_REVISIONS[family]} ({_build()})" if self.bits else FLOAT32
+        # Apple's BLAS, which takes the convolutions, may differ from one Mac to the next.
+        where = self.find_device() if sys.platform == "darwin" else _build()
+        return f"accelerate {_REVISIONS[family]} ({where})" if self.bits else FLOAT32
 
     def compile(self, function: Function) -> Function:
         program_type: type[_native.Program] = self._module.Program

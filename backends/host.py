@@ -145,6 +145,13 @@ def usable_memory() -> int:
     )
 
 
+def processor_description() -> str:
+    """With its family and model, since a virtual machine may give all of a maker's one name."""
+    words = _words(Path("/proc/cpuinfo"))
+    numbers = [words[words.index(key) + 2] for key in ("family", "model") if key in words[:-2]]
+    return processor_name() + (f" ({'/'.join(numbers)})" if numbers else "")
+
+
 def processor_name() -> str:
     import mlx.core as mx
 

@@ -1,6 +1,7 @@
 """The options that every model command takes."""
 
 import os
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -33,9 +34,18 @@ def combined(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
-def of(declaring: Any, *names: str, without: Sequence[str] = ()) -> Callable[[Command], Command]:
-    """The flags of a dataclass's options: those named, or else all but some."""
-    chosen = (each for each in declared(declaring) if each.name in (names or [each.name]))
+def of(
+    declaring: Any, *names: str, without: Sequence[str] = (), defaults: dict[str, Any] | None = None
+) -> Callable[[Command], Command]:
+    """The flags of a dataclass's options: those named, or else all but some.
+
+    `defaults` are those that the command puts in place of the class's.
+    """
+    chosen = [each for each in declared(declaring) if each.name in (names or [each.name])]
+    for index, each in enumerate(chosen):
+        if defaults and each.name in defaults:
+            text = re.sub(r"Default: .*", f"Default: {defaults[each.name]:g}.", each.help)
+            chosen[index] = each._replace(help=text)
     return combined(*(_flag(each) for each in chosen if each.name not in without))
 
 

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import select
 import sys
 import termios
 from collections.abc import Collection, Iterator, Sequence
@@ -65,6 +66,14 @@ def joined(parts: Sequence[str]) -> str:
 
 def is_piped() -> bool:
     return bool(sys.stdin) and not sys.stdin.isatty()
+
+
+def is_idle() -> bool:
+    """Whether standard input stays open and silent for a second, as one inherited from CI may."""
+    try:
+        return is_piped() and not select.select([sys.stdin], [], [], 1)[0]
+    except (OSError, ValueError):
+        return False
 
 
 def holds_input() -> bool:

@@ -14,7 +14,7 @@ from runner.text.options import DEFAULT_CACHE_MB, MAX_GRAMMAR_LENGTH, TextOption
 from runner.weights.names import DEFAULT_RWKV
 
 LOADING = (*options.LOADING, "tokenizer")
-_SHAPING = ("json_schema", "grammar", "logprobs")
+SHAPING = ("json_schema", "grammar", "logprobs")
 BATCH_SIZE = 16
 
 model_options = options.combined(
@@ -34,8 +34,6 @@ input_options = options.combined(
         help="Read the prompt from a file, or - for a pipe. Several are joined, before any text.",
     ),
 )
-# Each is passed under the name that `Rwkv.generate` takes, and is None unless given.
-decoding_options = options.of(TextOptions, without=_SHAPING)
 cache_option = click.option(
     "--cache-mb",
     type=click.IntRange(min=0),
@@ -115,9 +113,9 @@ def read_prompt(prompt: str | None, prompt_file: Sequence[str], piped: bool = Fa
     metavar="FILE",
     help="Save the place after the prompt and the text.",
 )
-@options.of(TextOptions, without=["seed", *_SHAPING])
+@options.of(TextOptions, without=["seed", *SHAPING])
 @options.random_seed("Default: 0.")
-@options.of(TextOptions, *_SHAPING)
+@options.of(TextOptions, *SHAPING)
 @options.output_format("text", "json", "jsonl")
 @options.quiet
 @options.backend

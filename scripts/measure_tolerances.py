@@ -9,7 +9,7 @@ matrix and every operation's output to 16 bits.
 
 import argparse
 import sys
-from collections import defaultdict
+from collections import Counter
 
 import ml_dtypes
 import mlx.core as mx
@@ -17,15 +17,14 @@ import numpy as np
 
 from runner.backends import BACKENDS
 from runner.backends.accelerate import Accelerate
-from runner.diagnostics.compare.fingerprints import weights_of
-from runner.diagnostics.compare.recorder import record
+from runner.diagnostics.compare import comparison
+from runner.diagnostics.compare.findings import explain
 from runner.diagnostics.compare.rwkv import Prompt, RwkvWorkload
 from runner.diagnostics.compare.trace import OPERATIONS
-from runner.diagnostics.compare.verdict import default_tolerance, judge
 from runner.diagnostics.compare.whisper import WhisperWorkload
 from runner.diagnostics.targets import Target
 
-TARGETS = "cpu,accelerate,rounded:float16,rounded:bfloat16,accelerate:int8,accelerate:int4"
+TARGETS = "accelerate,rounded:float16,rounded:bfloat16,accelerate:int8,accelerate:int4"
 SHORT_TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
 
@@ -37,6 +36,10 @@ class Rounded(Accelerate):
         super().__init__(precision, threads)
         for operation in set(OPERATIONS) - {"conv1d"}:  # which ends in `linear`
             setattr(self, operation, self._rounding(getattr(self, operation)))
+        self.dtype = getattr(mx, precision)
+
+    def arithmetic(self, family):
+        return self.name
 
     def compile(self, graph):
         return graph
@@ -64,38 +67,44 @@ def main():
     parser.add_argument("--threads", type=int)
     given = parser.parse_args()
     BACKENDS["rounded"] = (__name__, "Rounded")
-    first, *others = (Target(*entry.split(":")) for entry in given.backends.split(","))
+    comparison.isolated = lambda function: function()  # another process would not know `rounded`
+    targets = [Target(*entry.split(":")) for entry in given.backends.split(",")]
     alarms = 0
     for model in given.model:
-        rows, weights = defaultdict(list), None
-        for item in given.inputs:
+        verdicts = []
+        for (
+            item
+        ) in given.inputs:  # one at a time, since only a run's first is judged module by module
             workload = (
-                RwkvWorkload(model, [Prompt("the text", item, {})])
+                RwkvWorkload(model, [Prompt(item, item, {})])
                 if given.family == "rwkv"
-                else WhisperWorkload(model, [item])
+                else WhisperWorkload(model, {item: item})
             )
-            weights = weights or weights_of(workload.open())
-            reference = record(workload, first, given.threads, None)
-            assert not reference.failure, reference.failure
-            for target in others:
-                run = record(workload, target, given.threads, reference)
-                precisions = (reference.setup["precision"], run.setup["precision"])
-                verdict = judge(run, reference, default_tolerance(precisions, (weights, weights)))
-                rows[run.name].append(verdict)
-                print(item[-40:].encode(), summary(run.name, [verdict]), file=sys.stderr)
-                alarms += not verdict.passed
-        for name, verdicts in rows.items():
-            print(model, summary(name, verdicts), flush=True)
+            verdicts.append(comparison.compare(workload, targets, threads=given.threads).verdicts)
+            for alarm in (each for each in verdicts[-1] if not each.passed):
+                print(item, alarm.record.name, *explain(alarm, charted=False), file=sys.stderr)
+                alarms += 1
+        for own in zip(*verdicts, strict=True):
+            print(model, summary(own), flush=True)
     return int(alarms > 0)
 
 
-def summary(name, verdicts):
-    module = max(max(each.modules.values(), default=0) for each in verdicts)
-    logits = max(each.logit_error or 0 for each in verdicts)
-    divergence = max(each.kl_mean or 0 for each in verdicts)
-    statuses = [each.status for each in verdicts]
-    counts = ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
-    return f"{name}: module {module:.2g}, logits {logits:.2g}, mean KL {divergence:.2g}; {counts}"
+def summary(verdicts):
+    ratios = [
+        sketch.rescaling(each.reference.modules[site])
+        for each in verdicts
+        for site, sketch in each.record.modules.items()
+    ]
+    worst = {
+        "alone": [error for each in verdicts for error in each.record.alone.values()],
+        "module": [error for each in verdicts for error in each.modules.values()],
+        "rescaling": [max(ratio, 1 / ratio) for ratio in ratios],
+        "logits": [each.logit_error or 0 for each in verdicts],
+        "mean KL": [each.kl_mean or 0 for each in verdicts],
+    }
+    figures = ", ".join(f"{name} {max(values, default=0):.2g}" for name, values in worst.items())
+    counts = Counter(each.status for each in verdicts)
+    return f"{verdicts[0].record.name}: {figures}; {dict(counts)}"
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ import mlx.core as mx
 import numpy as np
 
 from runner.audio import SAMPLE_RATE
+from runner.backends import host
 from runner.backends.base import Backend
 from runner.diagnostics.isolation import isolated
 from runner.diagnostics.targets import Target, setup_of
@@ -142,19 +143,13 @@ class WhisperBench:
 
 
 def bench(
-    work: RwkvBench | WhisperBench,
-    targets: Sequence[Target],
-    threads: int | None,
-    warmup: int,
-    runs: int,
-) -> Iterator[dict[str, Any]]:
-    """A result for each target, as JSON. One that fails has a `failure`, and the rest go on."""
-    work.open()  # so that no load time holds a download
-    for target in targets:
-        try:
-            yield isolated(partial(_measure, work, target, threads, warmup, runs))
-        except BackendError as error:
-            yield {**target._asdict(), "failure": str(error)}
+    work: RwkvBench | WhisperBench, target: Target, threads: int | None, warmup: int, runs: int
+) -> dict[str, Any]:
+    """The result as JSON. If the backend fails, that has a `failure`."""
+    try:
+        return isolated(partial(_measure, work, target, threads, warmup, runs))
+    except BackendError as error:
+        return {**target._asdict(), "failure": str(error)}
 
 
 def _measure(
@@ -166,16 +161,23 @@ def _measure(
     load_s = time.perf_counter() - began
     taken = [run() for _ in range(warmup + runs)][warmup:]
     return {
-        **setup_of(backend),
+        **setup_of(backend, work.family),
+        "machine": _machine(backend),
         "failure": None,
         "load_s": load_s,
-        **{name: _spread([figures[name] for figures in taken]) for name in taken[0]},
+        **{name: spread([figures[name] for figures in taken]) for name in taken[0]},
         "peak_memory_bytes": _peak_resident_bytes(),
         "peak_gpu_memory_bytes": mx.get_peak_memory() if backend.device == mx.gpu else None,
     }
 
 
-def _spread(values: list[float]) -> dict[str, Any]:
+def _machine(backend: Backend) -> str:
+    """The hardware, whatever kernels and threads are run on it."""
+    gpu = f", {backend.find_device()}" if backend.device == mx.gpu else ""
+    return f"{host.processor_description()}, {host.usable_cores()} cores{gpu}"
+
+
+def spread(values: list[float]) -> dict[str, Any]:
     median = statistics.median(values)
     return {"median": median, "min": min(values), "max": max(values), "runs": values}
 

@@ -1,10 +1,10 @@
 """The backends that `compare` and `bench` try in turn, each in a precision."""
 
-import os
 import platform
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 import runner
 from runner.backends import list_backends, open_backend
@@ -37,17 +37,27 @@ def choose_targets(listed: str | None, precision: str, threads: int | None) -> l
     return targets
 
 
-def setup_of(backend: Backend) -> dict[str, Any]:
+def setup_of(backend: Backend, family: str) -> dict[str, Any]:
     """What really runs, and the settings that can move its numbers."""
-    # MLX rounds a GPU's float32 products to 10 bits unless it is told not to.
-    tf32 = backend.device == mx.gpu and os.environ.get("MLX_ENABLE_TF32") != "0"
+    tf32 = _rounds_to_tf32(backend)
     return {
         "backend": backend.name,
         "precision": backend.precision,
+        "arithmetic": backend.arithmetic(family) + " in TF32" * tf32,
         "device": backend.find_device(),
         "threads": backend.threads,
         "tf32": "on" if tf32 else "off",
         "system": f"{platform.system()} {platform.machine()}",
+        "release": platform.mac_ver()[0] or platform.release(),
+        "python": platform.python_version(),
         "mlx": mx.__version__,  # type: ignore[attr-defined]
         "runner": runner.__version__,
     }
+
+
+def _rounds_to_tf32(backend: Backend) -> bool:
+    """Whether MLX's float32 products keep only 10 bits there, as a GPU's do unless told not to."""
+    value = 1 + 2**-14
+    with backend.active():
+        product = mx.full((64, 64), value) @ mx.array(np.eye(64, dtype=np.float32))
+        return bool(product[0, 0].item() != value)

@@ -159,7 +159,7 @@ def test_the_regression_script_runs_both_models_and_keeps_the_exit_code(differen
     (tmp_path / "runner").write_text(f'#!/bin/sh\necho "$2"\n[ "$2" != {difference} ] || exit 3\n')
     (tmp_path / "runner").chmod(0o755)
     done = run_regression(tmp_path)
-    assert (done.returncode, done.stdout.split()) == (code, ["rwkv", "whisper"])
+    assert (done.returncode, done.stdout.split()[-3:]) == (code, ["rwkv", "rwkv", "whisper"])
 
 
 @pytest.mark.slow

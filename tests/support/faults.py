@@ -34,6 +34,12 @@ def compared(workload, backends="cpu,faulty", **settings):
     return comparison.compare(workload, targets, **settings)
 
 
+def only(baseline):
+    """The record of its one case."""
+    [case] = baseline.cases.values()
+    return case.record
+
+
 def writing(model, text="An empty prompt", **options):
     return RwkvWorkload(str(model), [Prompt("the text", text, {"max_tokens": 6} | options)])
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from runner.diagnostics.compare.sketch import SUMS, Floats, channel_signs, relative_error
 
 TOP = 32
+NEAR_TIE = 0.2  # the widest margin between two logits that is called one
 # Logits are centred first: adding the same to all of them changes no probability.
 STEP = np.dtype(
     [
@@ -25,7 +26,6 @@ Rule = Callable[[Floats], int]
 
 _NEVER = -1e4  # a logit, for filling up a vocabulary of TOP tokens or fewer
 _SHAKES = 128
-_SHAKE_SIZE = 2  # times the measured error, which is taken over the likeliest tokens alone
 
 
 def summarise(logits: Floats, ids: NDArray[np.int32] | None = None) -> np.void:
@@ -69,18 +69,21 @@ def margin(step: np.void, token: int, rival: int) -> float | None:
     return float(top[token] - top[rival]) if token in top and rival in top else None
 
 
-def is_near_tie(logits: Floats, expected: np.void, rule: Rule, wanted: int, found: int) -> bool:
-    """Whether the error in these logits is enough to explain picking `found` over `wanted`.
+def top_errors(steps: Steps, expected: Steps) -> NDArray[np.float64]:
+    """Each step's largest error in a logit, among the reference's likeliest."""
+    with np.errstate(all="ignore"):
+        return np.asarray(np.abs(steps["top"] - expected["top"]).max(axis=-1), np.float64)
 
-    A margin would tell only for a plain argmax. So the logits are shaken by their measured error:
-    it is a near-tie if the rule then picks `found`, but not every time.
+
+def tips(logits: Floats, rule: Rule, wanted: int, found: int, size: float) -> bool:
+    """Whether errors of this size in the logits can decide between picking `found` and `wanted`.
+
+    A margin would tell only for a plain argmax. So the logits are shaken: they can, if the rule
+    then picks `found`, but not every time.
     """
-    error = np.abs(summarise(logits, expected["ids"])["top"] - expected["top"]).max()
-    if not np.isfinite(error):
-        return False
     picks = set()
     for shake in _shakes(len(logits), wanted, found):
-        picks.add(rule(logits + shake * (_SHAKE_SIZE * error)))
+        picks.add(rule(logits + shake * np.float32(size)))
         if found in picks and len(picks) > 1:
             return True
     return False

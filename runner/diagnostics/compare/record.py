@@ -1,4 +1,4 @@
-"""What is kept of one backend's run. It grows by 400 bytes a token, and with nothing else."""
+"""What is kept of one backend's run of one case. It grows by 400 bytes a token."""
 
 import hashlib
 import json
@@ -48,6 +48,7 @@ class Split:
     found_text: str
     margin: float | None  # the reference's logit for `expected`, less that for `found`
     near_tie: bool
+    explained: bool  # by the error in the logits, even if that takes more than a near-tie
 
 
 @dataclass(eq=False)
@@ -56,10 +57,17 @@ class Record:
     vocabulary: int = 0
     sequences: list[TokenSequence] = field(default_factory=list)
     modules: dict[Site, Sketch] = field(default_factory=dict)  # empty if the run was cut short
-    speed: dict[str, float] = field(default_factory=dict)
+    speed: dict[str, float] = field(default_factory=dict)  # of the whole run
+    text: str | None = None  # as users get it
+    word_times: list[float] = field(default_factory=list)  # each word's start and end
+    drew: bool = False  # whether that text depends on draws that no other run is held to
+    given: str = ""  # a digest of what its last bits depend on, beside its input
     # The rest is for a run that followed a reference, or failed.
     splits: list[Split] = field(default_factory=list)
     traced_error: float = 0.0  # of the logits, with the graphs not compiled
+    compiled_error: float = 0.0  # between those and its usual logits
+    products: str = "float32"  # the type that they are rounded to
+    alone: dict[Site, float] = field(default_factory=dict)  # errors, on the reference's inputs
     failure: str | None = None
     failed_at: Site | None = None
 

@@ -4,60 +4,48 @@ A sequence is decoded three times: freely, as users run it, for its tokens and s
 the reference's tokens, for its logits; and so again under the tracer, for each module's output.
 """
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import zip_longest
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, TypeVar
 
+import mlx.core as mx
 import numpy as np
 
 from runner.backends.base import Backend
 from runner.diagnostics.compare import logits as summaries
 from runner.diagnostics.compare.logits import STEP, Steps
-from runner.diagnostics.compare.record import Record, Split, TokenSequence
-from runner.diagnostics.compare.sketch import Floats
-from runner.diagnostics.compare.trace import Tracer
+from runner.diagnostics.compare.record import Record, Split, TokenSequence, digest
+from runner.diagnostics.compare.sketch import Floats, Sketcher
+from runner.diagnostics.compare.tape import Playback, Tape
+from runner.diagnostics.compare.tolerances import same_arithmetic
+from runner.diagnostics.compare.trace import STAGES, Output, Site, Tracer
 from runner.diagnostics.isolation import describe
-from runner.diagnostics.targets import Target, setup_of
-from runner.errors import BackendError, InputError, ModelError, UsageError
-from runner.loading import prepare
-from runner.weights.checkpoint import Checkpoint
+from runner.errors import BackendError, InputError, ModelError, OutputError, UsageError
 
 Result = TypeVar("Result")
 OnLogits = Callable[[Any], None]  # takes a sequence's next (steps, vocabulary) logits
 # Forces each sequence's tokens on the traced network if given True, or else on the usual one.
 Force = Callable[[bool, Sequence[OnLogits]], None]
 
-_NOT_THE_BACKENDS = (InputError, ModelError, UsageError)  # every backend would fail alike
-
-
-class Workload(Protocol):
-    """A model, an input and the options to run them with."""
-
-    family: ClassVar[str]
-
-    @property
-    def model(self) -> str: ...
-
-    def open(self) -> Checkpoint: ...
-
-    def identity(self) -> dict[str, Any]:
-        """The input and options as JSON, which a baseline must have been made with."""
-
-    def run(self, checkpoint: Checkpoint, backend: Backend, recorder: "Recorder") -> None: ...
+NOT_THE_BACKENDS = InputError, ModelError, OutputError, UsageError  # all would fail alike
 
 
 @dataclass(eq=False)
 class Followed:
     """A sequence that is about to be forced on the network."""
 
+    case: str
     label: str
     sequence: TokenSequence
     expected: Steps | None  # the reference's, unless this is the reference
     own: list[int] | None  # what this backend chose, unless it failed
-    # Picks from logits, after the tokens given. None if no one step decides, as among beams.
+    # Picks from logits, after the tokens given. None among beams, where no one step decides.
     rule: Callable[[Sequence[int], Floats], int] | None = None
+    closest_call: float = 0.0  # of that search
     divergence: int | None = field(init=False)  # the index of the first token that differs
 
     def __post_init__(self) -> None:
@@ -66,47 +54,80 @@ class Followed:
 
 
 class Recorder:
-    def __init__(self, backend: Backend, reference: Record | None) -> None:
-        self.record = Record(setup_of(backend))
-        self.tracer = Tracer(backend)
-        self._reference = reference
+    def __init__(
+        self,
+        backend: Backend,
+        records: dict[str, Record],
+        references: Mapping[str, Record],
+        tape: Tape | None,
+    ) -> None:
+        self.records = records  # by case
+        self.tracer = Tracer(backend, self.sketch)
+        # The case of each row in the network's latest call, or one case for all the rows.
+        self.cases: Callable[[], Sequence[str]] = lambda: ()
+        self._backend, self._references, self._tape = backend, references, tape
+        self._sketchers = {case: defaultdict[Site, Sketcher](Sketcher) for case in records}
 
     def begin(self, vocabulary: int, spell: Callable[[list[int]], str]) -> None:
-        self._spell, self.record.vocabulary = spell, vocabulary
-        if self._reference and self._reference.vocabulary != vocabulary:
-            raise BackendError(
-                f"its vocabulary has {vocabulary} tokens, "
-                f"and the reference's {self._reference.vocabulary}"
-            )
+        self._spell = spell
+        for record in self.records.values():
+            record.vocabulary = vocabulary
+            record.products = str(self._backend.dtype).removeprefix("mlx.core.")
+        for reference in self._references.values():
+            if reference.vocabulary != vocabulary:
+                raise BackendError(
+                    f"its vocabulary has {vocabulary} tokens, "
+                    f"and the reference's {reference.vocabulary}"
+                )
 
-    def attempt(self, work: Callable[[], Result]) -> Result | None:
+    @contextmanager
+    def guard(self, *cases: str) -> Iterator[None]:
+        """A failure is these cases', and the others go on."""
+        try:
+            yield
+        except NOT_THE_BACKENDS:
+            raise
+        except Exception as error:
+            for case in cases:
+                self._sketchers.pop(case, None)
+                self.records[case].failure = describe(error)
+                self.records[case].failed_at = self.tracer.raised
+            self.tracer.raised = self._tape = None
+
+    def attempt(self, work: Callable[[], Result], *cases: str) -> Result | None:
         """None if it fails and there is a reference to go on with, which may yet show where."""
         try:
             return work()
         except Exception as error:
-            if self._reference is None or isinstance(error, _NOT_THE_BACKENDS):
+            if isinstance(error, NOT_THE_BACKENDS) or not self._references.keys() >= {*cases}:
                 raise
-            self.record.failure = self.record.failure or describe(error)
+            for case in cases:
+                self.records[case].failure = self.records[case].failure or describe(error)
             return None
 
-    def remaining(self) -> list[TokenSequence] | None:
-        """The reference's sequences that have not been followed; None if this is the reference."""
-        return self._reference.sequences[len(self.record.sequences) :] if self._reference else None
+    def remaining(self, case: str) -> list[TokenSequence] | None:
+        """The reference's sequences that have not been followed; None if there is none."""
+        reference = self._references.get(case)
+        return reference.sequences[len(self.records[case].sequences) :] if reference else None
 
-    def follow(self, label: str, given: str, own: TokenSequence | None) -> Followed:
+    def follow(self, case: str, label: str, given: str, own: TokenSequence | None) -> Followed:
         """The next sequence to force: the reference's, whatever this backend chose."""
-        sequences = self.record.sequences
-        if self._reference is None:
+        sequences, reference = self.records[case].sequences, self._references.get(case)
+        if reference is None:
             assert own is not None
             sequences.append(own)
-            return Followed(label, own, None, own.tokens)
-        theirs = next(iter(self._reference.sequences[len(sequences) : len(sequences) + 1]), None)
+            return Followed(case, label, own, None, own.tokens)
+        theirs = next(iter(reference.sequences[len(sequences) : len(sequences) + 1]), None)
         if theirs is None or theirs.given != given:
             raise BackendError(
                 f"{label} has other tokens than in the reference: the tokenizer differs"
             )
         sequences.append(replace(theirs))
-        return Followed(label, sequences[-1], theirs.steps, own.tokens if own else None)
+        return Followed(case, label, sequences[-1], theirs.steps, own.tokens if own else None)
+
+    def note_given(self, case: str, value: object) -> None:
+        """Something beside the case's own input that its last bits depend on."""
+        self.records[case].given = digest([self.records[case].given, value])
 
     def force(self, rows: Sequence[Followed], force: Force) -> None:
         """Teacher forcing: record each row's logits before each of its tokens."""
@@ -115,38 +136,85 @@ class Recorder:
         compiled = traced
         if self.tracer.compiles:
             compiled, at_divergence = _summarise(rows, partial(force, False))
+        batch = digest([[row.sequence.given, row.sequence.tokens] for row in rows])
         for row, steps, plain in zip(rows, compiled, traced, strict=True):
-            row.sequence.steps = steps
+            record, row.sequence.steps = self.records[row.case], steps
+            if self._backend.device == mx.gpu:  # where a row's bits depend on its batch
+                self.note_given(row.case, batch)
+            record.compiled_error = _worst(steps, plain, record.compiled_error)
             if row.expected is not None:
-                worst = summaries.errors(plain, row.expected).max(initial=self.record.traced_error)
-                self.record.traced_error = float(worst)
+                record.traced_error = _worst(plain, row.expected, record.traced_error)
             if row.divergence is not None:
-                self.record.splits.append(self._split(row, row.divergence, at_divergence.get(row)))
+                record.splits.append(self._split(row, row.divergence, at_divergence.get(row)))
+
+    def probe(self, case: str, run_traced: Callable[[], None]) -> None:
+        """Write or play the tape, for the first excerpt that is the same on every backend."""
+        if self._references and case not in self._references:
+            return
+        tape, self._tape, record = self._tape, None, self.records[case]
+        if tape is None or (tape.setup and same_arithmetic(tape.setup, record.setup)):
+            return
+        playback = Playback(tape)
+        self.tracer.observe = playback if tape.setup else tape.write
+        self.tracer.begin_pass()
+        try:
+            run_traced()
+        finally:
+            self.tracer.observe = self.sketch
+        record.alone = playback.errors()
+
+    def sketch(self, site: Site, output: Output) -> None:
+        cases, values = self.cases(), output.values
+        own = values - output.added if np.ndim(output.added) else values
+        parts = (
+            [(cases[0], slice(None))]
+            if len(set(cases)) == 1
+            else zip(cases, range(len(values)), strict=True)
+        )
+        for case, rows in parts:
+            self._sketchers[case][site].add(values[rows], own[rows])
 
     def finish(self) -> None:
-        record = self.record
-        if self._reference and len(record.sequences) < len(self._reference.sequences):
-            raise BackendError("it found less to decode in the input than the reference did")
-        record.modules = self.tracer.sketches()
-        broken = (site for site, sketch in record.modules.items() if not np.isfinite(sketch.scale))
-        record.failed_at = next(broken, None)
-        if record.failed_at or not all(
-            np.isfinite(p.steps["scale"]).all() for p in record.sequences
-        ):
-            record.failure = "it gave numbers that are not finite (NaN or infinity)"
+        for case, sketchers in self._sketchers.items():
+            record = self.records[case]
+            if self.remaining(case):
+                record.failure = "it found less to decode in the input than the reference did"
+                continue
+            # In the order of running, in which no module's error can reach an earlier one.
+            sites = sorted(sketchers, key=lambda site: STAGES.index(site.stage))
+            record.modules = {site: sketchers[site].sketch() for site in sites}
+            broken = (site for site in sites if not np.isfinite(record.modules[site].scale))
+            record.failed_at = next(broken, None)
+            scales = (each.steps["scale"] for each in record.sequences)
+            if record.failed_at or not all(np.isfinite(each).all() for each in scales):
+                record.failure = "it gave numbers that are not finite (NaN or infinity)"
 
     def _split(self, row: Followed, index: int, logits: Floats | None) -> Split:
         assert row.own is not None and row.expected is not None
         wanted, found = row.sequence.tokens[index : index + 1], row.own[index : index + 1]
-        margin, near_tie = None, row.rule is None
+        errors = summaries.top_errors(row.sequence.steps, row.expected)
+        if self._backend.dtype != mx.float32:  # its free run had other batches, so other bits
+            errors = np.maximum(errors, summaries.NEAR_TIE / 4)
+        margin, near_tie, explained = None, False, False
         if found and logits is not None:
             margin = summaries.margin(row.expected[index], wanted[0], found[0])
-            if row.rule:
-                rule = partial(row.rule, row.own[:index])
-                near_tie = summaries.is_near_tie(logits, row.expected[index], rule, *wanted, *found)
+            near_tie = margin is not None and abs(margin) <= summaries.NEAR_TIE
+        if row.rule is None:  # a beam's score is the sum of its steps'
+            explained = row.closest_call <= 2 * errors.sum()
+        elif found and logits is not None:
+            rule, error = partial(row.rule, row.own[:index]), errors[index]
+            explained = np.isfinite(error) and summaries.tips(
+                logits, rule, wanted[0], found[0], 2 * error
+            )
         ids = (next(iter(wanted), None), next(iter(found), None))
         texts = (self._spell(wanted), self._spell(found))
-        return Split(row.label, index, *ids, *texts, margin, near_tie)
+        return Split(
+            row.label, index, *ids, *texts, margin, near_tie and bool(explained), bool(explained)
+        )
+
+
+def _worst(steps: Steps, expected: Steps, so_far: float) -> float:
+    return float(summaries.errors(steps, expected).max(initial=so_far))
 
 
 def _summarise(
@@ -166,20 +234,3 @@ def _summarise(
 
     force([partial(add, row) for row in rows])
     return [np.array(steps, STEP) for steps in tables.values()], at_divergence
-
-
-def record(
-    workload: Workload, target: Target, threads: int | None, reference: Record | None
-) -> Record:
-    """Load the model on the target and run it. A failure of the backend is part of the record."""
-    checkpoint, backend = prepare(workload.open, *target, threads)
-    recorder = Recorder(backend, reference)
-    try:
-        workload.run(checkpoint, backend, recorder)
-        recorder.finish()
-    except _NOT_THE_BACKENDS:
-        raise
-    except Exception as error:
-        recorder.record.failure = describe(error)
-        recorder.record.failed_at = recorder.tracer.raised
-    return recorder.record

@@ -3,61 +3,46 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 from xml.etree import ElementTree
 
 from runner.diagnostics.compare.comparison import Comparison
-from runner.diagnostics.compare.logits import TOP
-from runner.diagnostics.compare.record import Split
-from runner.diagnostics.compare.trace import STAGES
-from runner.diagnostics.compare.verdict import Verdict
+from runner.diagnostics.compare.findings import explain, figure, text_diff
+from runner.diagnostics.compare.record import Record
+from runner.diagnostics.compare.verdict import STATUSES, Verdict
 from runner.diagnostics.tables import table
 
-_BAR = 12  # columns
-_LEAST = 1e-8  # the error at which a bar starts; it is full at 1
 _SPEEDS = {
     "prefill_tokens_per_s": "prefill {:,.0f} tokens/s",
     "decode_tokens_per_s": "decode {:,.1f} tokens/s",
     "real_time_factor": "real-time factor {:.3g}",
 }
+_VERSIONS = "runner {runner}, MLX {mlx}, Python {python}, {system} {release}"
 
 
 def as_text(result: Comparison) -> str:
-    rows = [["backend", "result", "tokens", "logit error", "tolerance", "mean KL", "speed"]]
-    devices = {}
-    if result.reference:
-        record = result.reference.record
-        role = "baseline" if result.stored else "reference"
-        count = sum(len(sequence.tokens) for sequence in record.sequences)
-        rows.append([record.name, role, str(count), "", "", "", _speed(record.speed)])
-        devices[role if result.stored else record.setup["backend"]] = record.setup["device"]
-    for verdict in result.verdicts:
-        record = verdict.record
-        agreement = {True: "agree", False: "differ", None: ""}[_tokens_agree(verdict)]
-        allowed = verdict.tolerance.logits if verdict.tolerance else None
-        figures = map(_figure, (verdict.logit_error, allowed, verdict.kl_mean))
-        status = verdict.status if verdict.passed else verdict.status.upper()
-        rows.append([record.name, status, agreement, *figures, _speed(record.speed)])
-        if "device" in record.setup:
-            devices[record.setup["backend"]] = record.setup["device"]
-    heading = [f"{result.family} {result.model}", *(f"{a}: {b}" for a, b in devices.items())]
-    parts = [heading + [f"note: {note}" for note in result.notes], table(rows)]
-    for verdict in result.verdicts:
-        if lines := list(_explain(verdict)):
-            parts.append([verdict.record.name, *(f"  {line}".rstrip() for line in lines)])
+    parts = [_heading(result), table(_backend_rows(result))]
+    if suite := _is_suite(result):
+        rows = [[case[0].case, *map(_status, case)] for case in zip(*result.runs, strict=True)]
+        parts.append(table([["case", *(run[0].record.name for run in result.runs)], *rows]))
+    for run in result.runs:
+        worst = _worst(run)
+        for verdict in run:
+            if lines := list(explain(verdict, charted=verdict is worst)):
+                title = _name(verdict, suite)
+                parts.append([title, *(f"  {line}".rstrip() for line in lines)])
     return "\n\n".join("\n".join(lines) for lines in parts) + "\n"
 
 
 def as_json(result: Comparison) -> str:
     reference = None
-    if result.reference:
-        record = result.reference.record
-        reference = record.setup | {
+    if records := _reference_records(result):
+        reference = records[0].setup | {
             "from_baseline": result.stored,
-            "speed": record.speed,
-            "tokens": [token for sequence in record.sequences for token in sequence.tokens],
+            "speed": records[0].speed,
+            "tokens": _tokens(records),
         }
     document = {
         "version": 1,
@@ -66,33 +51,45 @@ def as_json(result: Comparison) -> str:
         "passed": result.passed,
         "notes": result.notes,
         "reference": reference,
-        "backends": list(map(_fields, result.verdicts)),
+        "backends": list(map(_backend_fields, result.runs)),
+        "cases": [
+            {
+                "id": case[0].case,
+                "passed": all(verdict.passed for verdict in case),
+                "text": case[0].reference and case[0].reference.text,
+                "backends": list(map(_case_fields, case)),
+            }
+            for case in zip(*result.runs, strict=True)
+        ],
     }
     return json.dumps(document, allow_nan=False) + "\n"
 
 
 def as_junit(result: Comparison) -> str:
-    """A test case a backend. A difference is a failure; a crash or a NaN is an error."""
-    cases = list(result.verdicts)
+    """A test case for each case on each backend. A crash or a NaN is an error, not a failure."""
+    verdicts = result.verdicts
     if result.reference and not result.stored:
-        cases.insert(0, Verdict(result.reference.record))
-    statuses = [verdict.status for verdict in cases]
-    counts = {
-        "tests": str(len(cases)),
-        "failures": str(statuses.count("different")),
-        "errors": str(statuses.count("failed")),
-    }
+        verdicts[:0] = (Verdict(name, case.record) for name, case in result.reference.cases.items())
+    errors = sum(verdict.status == "failed" for verdict in verdicts)
+    failures = sum(not verdict.passed for verdict in verdicts) - errors
+    counts = {"tests": str(len(verdicts)), "failures": str(failures), "errors": str(errors)}
     root = ElementTree.Element("testsuites", counts)
-    title = f"runner compare {result.family} {result.model}"
+    title, group = (
+        f"runner compare {result.family} {result.model}",
+        f"runner.compare.{result.family}",
+    )
     suite = ElementTree.SubElement(root, "testsuite", counts, name=title)
-    for verdict in cases:
-        group = f"runner.diagnostics.compare.{result.family}"
-        case = ElementTree.SubElement(suite, "testcase", classname=group, name=verdict.record.name)
+    several = len({verdict.case for verdict in verdicts}) > 1
+    for verdict in verdicts:
+        name = _name(verdict, several)
+        case = ElementTree.SubElement(suite, "testcase", classname=group, name=name)
         properties = ElementTree.SubElement(case, "properties")
-        for name, value in (verdict.record.setup | verdict.record.speed).items():
-            ElementTree.SubElement(properties, "property", name=name, value=str(value))
+        for key, value in (
+            {"case": verdict.case} | verdict.record.setup | verdict.record.speed
+        ).items():
+            ElementTree.SubElement(properties, "property", name=key, value=str(value))
         if not verdict.passed:
-            lines = list(_explain(verdict))
+            lines = list(explain(verdict))
             kind = "error" if verdict.status == "failed" else "failure"
             ElementTree.SubElement(case, kind, message=lines[0]).text = "\n".join(lines)
     ElementTree.SubElement(suite, "system-out").text = as_text(result)
@@ -109,102 +106,114 @@ REPORTS: dict[str, Callable[[Comparison], str]] = {
 }
 
 
+def _heading(result: Comparison) -> list[str]:
+    setups = [
+        verdict.record.setup for verdict in result.verdicts if "device" in verdict.record.setup
+    ]
+    devices = {}
+    if records := _reference_records(result):
+        setups += [] if result.stored else [records[0].setup]
+        devices["baseline" if result.stored else records[0].setup["backend"]] = records[0].setup[
+            "device"
+        ]
+    devices |= {setup["backend"]: setup["device"] for setup in setups}
+    return [
+        f"{result.family} {result.model}",
+        *(_VERSIONS.format(**setup) for setup in setups[:1]),
+        *(f"{name}: {device}" for name, device in devices.items()),
+        *(f"note: {note}" for note in result.notes),
+    ]
+
+
+def _backend_rows(result: Comparison) -> list[list[str]]:
+    """Each backend's figures are its worst case's."""
+    rows = [["backend", "result", "tokens", "logit error", "tolerance", "mean KL", "speed"]]
+    if records := _reference_records(result):
+        role, count = "baseline" if result.stored else "reference", str(len(_tokens(records)))
+        rows.append([records[0].name, role, count, "", "", "", _speed(records[0].speed)])
+    for run in result.runs:
+        worst = _worst(run)
+        agreement = {True: "agree", False: "differ", None: ""}[_tokens_agree(run)]
+        allowed = worst.tolerance.logits if worst.tolerance else None
+        figures = map(figure, (worst.logit_error, allowed, worst.kl_mean))
+        record = worst.record
+        rows.append([record.name, _status(worst), agreement, *figures, _speed(record.speed)])
+    return rows
+
+
+def _backend_fields(run: Sequence[Verdict]) -> dict[str, Any]:
+    worst = _worst(run)
+    record, modules = worst.record, worst.modules.items()
+    return (
+        record.setup
+        | _fields(worst)
+        | {
+            "case": worst.case,
+            "tokens_agree": _tokens_agree(run),
+            "speed": record.speed,
+            "modules": [
+                site._asdict()
+                | {"error": _finite(error), "error_alone": _finite(record.alone.get(site))}
+                for site, error in modules
+            ],
+        }
+    )
+
+
+def _case_fields(verdict: Verdict) -> dict[str, Any]:
+    named = {key: verdict.record.setup[key] for key in ("backend", "precision")}
+    return named | _fields(verdict) | {"text": verdict.record.text, "diff": text_diff(verdict)}
+
+
 def _fields(verdict: Verdict) -> dict[str, Any]:
-    record, culprit, split = verdict.record, verdict.culprit, verdict.split
-    return record.setup | {
+    culprit, split, tolerance = verdict.culprit, verdict.split, verdict.tolerance
+    return {
         "status": verdict.status,
         "passed": verdict.passed,
-        "failure": record.failure,
-        "tolerance": verdict.tolerance._asdict() if verdict.tolerance else None,
-        "tokens_agree": _tokens_agree(verdict),
+        "failure": verdict.record.failure,
+        "tolerance": tolerance and tolerance._asdict() | {"alone": verdict.tolerance_alone},
+        "tokens_agree": _tokens_agree([verdict]),
         "first_difference": asdict(split) if split else None,
         "logit_error": _finite(verdict.logit_error),
         "kl_mean": _finite(verdict.kl_mean),
         "kl_max": _finite(verdict.kl_max),
         "first_module": culprit._asdict() if culprit else None,
         "compiled_only": verdict.compiled_only,
-        "speed": record.speed,
-        "modules": [site._asdict() | {"error": _finite(e)} for site, e in verdict.modules.items()],
     }
 
 
-def _tokens_agree(verdict: Verdict) -> bool | None:
-    return None if verdict.record.failure else verdict.split is None
+def _reference_records(result: Comparison) -> list[Record]:
+    return [case.record for case in result.reference.cases.values()] if result.reference else []
 
 
-def _explain(verdict: Verdict) -> Iterator[str]:
-    """The findings, the weightiest first."""
-    if verdict.record.failure:
-        yield f"Failed: {verdict.record.failure}"
-    if site := verdict.culprit:
-        place = f"{site.module} ({site.operation}), in {site.stage}"
-        if site in verdict.modules:
-            yield f"First module out of tolerance: {place}; error {_figure(verdict.modules[site])}"
-        else:
-            yield f"It failed at {place}"
-    elif verdict.compiled_only:
-        yield "The logits leave tolerance only when whole graphs are compiled, as in real runs"
-    elif verdict.logits_differ:
-        yield "The logits differ, though no module leaves tolerance; a smaller one may show where"
-    if split := verdict.split:
-        yield from _explain_split(split, verdict)
-    if verdict.modules and not verdict.passed:
-        yield ""
-        yield from _chart(verdict)
+def _tokens(records: Sequence[Record]) -> list[int]:
+    return [token for record in records for each in record.sequences for token in each.tokens]
 
 
-def _explain_split(split: Split, verdict: Verdict) -> Iterator[str]:
-    found, expected = (
-        "nothing" if token is None else f"{text!r} (id {token})" if text else f"id {token}"
-        for token, text in ((split.found, split.found_text), (split.expected, split.expected_text))
-    )
-    yield f"Token {split.index + 1} of {split.passage} is {found}, not {expected}"
-    if split.found is None or split.expected is None:
-        margin = "One run stopped there"
-    elif split.margin is None:
-        margin = f"One of them is not among the reference's {TOP} likeliest"
-    else:
-        margin = f"The reference's margin there is {split.margin:.3g}"
-    if verdict.logits_differ:
-        yield margin
-    elif split.near_tie:
-        yield f"{margin}: a near-tie, tipped by an error within tolerance"
-    else:
-        yield f"{margin}: the logits do not explain it, so the fault is in choosing the token"
+def _is_suite(result: Comparison) -> bool:
+    return any(len(run) > 1 for run in result.runs)
 
 
-def _chart(verdict: Verdict) -> list[str]:
-    """The worst error in each block, or in each module outside them, on a log scale."""
-    layers: dict[str, dict[str, float]] = {}
-    for site, error in verdict.modules.items():
-        block = re.match(r".*blocks\.\d+", site.module)
-        name = block[0] if block else site.module
-        worst = layers.setdefault(name, {})
-        worst[site.stage] = max(worst.get(site.stage, 0), error)
-    rows = [
-        [name, *(_bar(worst[stage], verdict) if stage in worst else "" for stage in STAGES)]
-        for name, worst in layers.items()
-    ]
-    return table([["worst error in", *STAGES], *rows])
+def _name(verdict: Verdict, suite: bool) -> str:
+    return f"{verdict.case} on {verdict.record.name}" if suite else verdict.record.name
 
 
-def _bar(error: float, verdict: Verdict) -> str:
-    share = 1 - math.log(min(max(error, _LEAST), 1)) / math.log(_LEAST)
-    over = verdict.exceeds(error)
-    bar = ("█" if over else "░") * round(share * _BAR)
-    return f"{bar:<{_BAR}} {_figure(error)}{' !' * over}"
+def _worst(run: Sequence[Verdict]) -> Verdict:
+    return max(run, key=lambda each: (STATUSES.index(each.status), each.logit_error or 0))
+
+
+def _status(verdict: Verdict) -> str:
+    return verdict.status if verdict.passed else verdict.status.upper()
+
+
+def _tokens_agree(run: Sequence[Verdict]) -> bool | None:
+    if any(verdict.split for verdict in run if not verdict.record.failure):
+        return False
+    return None if any(verdict.record.failure or verdict.unknown for verdict in run) else True
 
 
 def _speed(speed: Mapping[str, float]) -> str:
     return ", ".join(form.format(speed[key]) for key, form in _SPEEDS.items() if key in speed)
-
-
-def _figure(value: float | None) -> str:
-    if value is None:
-        return ""
-    if not math.isfinite(value):
-        return "NaN"
-    return f"{value:.1e}" if 0 < value < 0.01 else f"{value:.2g}"
 
 
 def _finite(value: float | None) -> float | None:

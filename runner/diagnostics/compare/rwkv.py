@@ -1,18 +1,21 @@
 """Comparing RWKV: the prompts are continued freely, then forced to the reference's tokens."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 from runner.backends.base import Backend
+from runner.diagnostics.compare import RWKV_DEFAULTS
 from runner.diagnostics.compare.fingerprints import file_digest
 from runner.diagnostics.compare.record import TokenSequence, digest
 from runner.diagnostics.compare.recorder import OnLogits, Recorder
 from runner.diagnostics.compare.sketch import Floats
+from runner.diagnostics.compare.workload import WHOLE, Json
 from runner.engine.rwkv import RwkvEngine, RwkvRequest
 from runner.engine.sampler import Sampler, Sampling
+from runner.errors import InputError
 from runner.text import scoring
 from runner.text.model import RwkvModel
 from runner.text.options import TextOptions
@@ -21,20 +24,32 @@ from runner.text.state import RwkvState, read_state
 from runner.weights.checkpoint import Checkpoint
 from runner.weights.rwkv import open_rwkv
 
-DEFAULTS = {"max_tokens": 64, "temperature": 0.0, "seed": 0}
 _HEAD_STRIDE = 8  # the head is traced on every eighth position of a prompt
+_PROBED_TOKENS = 64  # of a prompt, and of what follows it, on which each module is judged alone
 
 
 class Prompt(NamedTuple):
-    label: str
+    label: str  # its case's name
     text: str | list[int]
     given: dict[str, Any]  # options for `generate`, or for `chat`
+
+    @classmethod
+    def of(cls, label: str, stored: Json, given: dict[str, Any]) -> "Prompt":
+        """From a baseline's input for it, and any options that are given again."""
+        if not isinstance(
+            text := stored.get("prompt"), str | list
+        ) or stored.keys() - given.keys() - {"prompt"}:
+            raise InputError(f"the baseline's case {label!r} has no prompt, or an unknown option")
+        return cls(label, text, {name: stored.get(name) for name in given} | _set(given))
 
     @property
     def options(self) -> dict[str, Any]:
         """Only those that were set, so that an option added later leaves old baselines good."""
-        chosen = {k: v for k, v in self.given.items() if v not in (None, ()) and v is not False}
-        return DEFAULTS | chosen
+        return RWKV_DEFAULTS | _set(self.given)
+
+
+def _set(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: v for name, v in options.items() if v not in (None, ()) and v is not False}
 
 
 @dataclass(frozen=True)
@@ -50,6 +65,7 @@ class RwkvWorkload:
     tokenizer: str | None = None
     revision: str | None = None
     offline: bool = False
+    whole: bool = False
 
     def __post_init__(self) -> None:
         for prompt in self.prompts:  # refused before a model is fetched
@@ -59,33 +75,51 @@ class RwkvWorkload:
     def open(self) -> Checkpoint:
         return open_rwkv(self.model, self.revision, self.offline)
 
-    def identity(self) -> dict[str, Any]:
+    def inputs(self) -> dict[str, Json]:
+        return {each.label: {"prompt": each.text, **each.options} for each in self.prompts}
+
+    def shared(self) -> Json:
+        state = self.load_state and file_digest(self.load_state)
+        modes = {"chat": self.chat, "score": self.score, "load_state": state}
+        return {name: value for name, value in modes.items() if value}
+
+    def sources(self) -> dict[str, Json]:
+        names = "batch_size", "load_state", "tokenizer", "revision"
+        source = {name: value for name in names if (value := getattr(self, name))}
+        return {each.label: source for each in self.prompts}
+
+    def only(self, cases: Collection[str]) -> "RwkvWorkload":
+        return replace(self, prompts=[each for each in self.prompts if each.label in cases])
+
+    def as_version_1(self) -> tuple["RwkvWorkload", Json]:
         first, *others = self.prompts
         texts = [first.text, *([each.text, sorted(each.options.items())] for each in others)]
-        modes = {
-            "chat": self.chat,
-            "score": self.score,
-            "batch_size": others and self.batch_size,
-            "load_state": self.load_state and file_digest(self.load_state),
-        }
-        return {"prompt": digest(texts), **first.options, **{k: v for k, v in modes.items() if v}}
+        size = {"batch_size": self.batch_size} if others else {}
+        whole = {"prompt": digest(texts), **first.options, **self.shared(), **size}
+        return replace(self, whole=True), whole
 
     def run(self, checkpoint: Checkpoint, backend: Backend, recorder: Recorder) -> None:
         model = RwkvModel(checkpoint, backend, self.tokenizer, self.offline)
         recorder.begin(model.network.vocabulary, model.tokenizer.decode)
         state = None if self.load_state is None else model.checked(read_state(self.load_state))
-        run = _Run(model, recorder, state, self.batch_size)
-        if self.score:
-            for prompt in self.prompts:
-                run.score(prompt)
-        else:
-            for first in range(0, len(self.prompts), self.batch_size):
-                run.generate(self.prompts[first : first + self.batch_size], self.chat)
-        recorder.record.speed = {
-            f"{stage}_tokens_per_s": tokens / seconds
-            for stage, (tokens, seconds) in run.spent.items()
-            if tokens
+        run, size = (
+            _Run(model, recorder, state, self.batch_size),
+            1 if self.score else self.batch_size,
+        )
+        for first in range(0, len(self.prompts), size):
+            prompts = self.prompts[first : first + size]
+            cases = [WHOLE if self.whole else each.label for each in prompts]
+            with recorder.guard(*cases):
+                if self.score:
+                    run.score(prompts[0], cases[0])
+                else:
+                    run.generate(prompts, cases, self.chat)
+        spent = run.spent.items()
+        speed = {
+            f"{stage}_tokens_per_s": count / seconds for stage, (count, seconds) in spent if count
         }
+        for record in recorder.records.values():
+            record.speed = speed
 
 
 class _Run:
@@ -97,41 +131,56 @@ class _Run:
         self._start = state.arrays if state else None
         traced = RwkvEngine(recorder.tracer.traced(model.network), batch_size, lockstep=True)
         self._engines = {True: traced, False: RwkvEngine(model.network, batch_size, lockstep=True)}
+        self._cases: dict[RwkvRequest, str] = {}
         recorder.tracer.stage = lambda: traced.phase
+        recorder.cases = lambda: [self._cases[request] for request in traced.batch]
 
-    def generate(self, prompts: Sequence[Prompt], chat: bool) -> None:
+    def generate(self, prompts: Sequence[Prompt], cases: Sequence[str], chat: bool) -> None:
         ask: Any = self._model.chat if chat else self._model.completion
         requests = [ask(each.text, state=self._state, **each.options) for each in prompts]
         inputs = [list(request.prompt) for request in requests]
-        generated = self._recorder.attempt(partial(self._run_freely, requests, inputs))
+        generated = self._recorder.attempt(partial(self._run_freely, requests, inputs), *cases)
         rows = []
-        for index, (prompt, request) in enumerate(zip(prompts, requests, strict=True)):
+        for index, (prompt, case, request) in enumerate(zip(prompts, cases, requests, strict=True)):
             given = digest(inputs[index])
             own = TokenSequence(given, generated[index]) if generated else None
-            rows.append(self._recorder.follow(prompt.label, given, own))
+            rows.append(self._recorder.follow(case, prompt.label, given, own))
             rows[-1].rule = partial(self._pick, request)
+            self._recorder.records[case].text = request.text if generated else None
 
         def force(traced: bool, on_logits: Sequence[OnLogits]) -> None:
             tokens = (row.sequence.tokens for row in rows)
-            self._engines[traced].run(*map(self._forced, inputs, tokens, on_logits))
+            self._run(traced, cases, [*map(self._forced, inputs, tokens, on_logits)])
 
         self._recorder.force(rows, force)
+        self._probe(cases[0], inputs[0], rows[0].sequence.tokens)
 
-    def score(self, prompt: Prompt) -> None:
+    def score(self, prompt: Prompt, case: str) -> None:
         """Nothing is chosen: the sequence is the text itself, and every logit is from prefill."""
         ids = self._model.token_ids(prompt.text)
         ids = self._state.followed_by(ids) if self._state else ids
-        began = time.perf_counter()
-        if self._recorder.attempt(partial(scoring.score, self._model.engine(), ids, self._start)):
+        began, given = time.perf_counter(), digest(ids)
+        if self._recorder.attempt(
+            partial(scoring.score, self._model.engine(), ids, self._start), case
+        ):
             self._spend("prefill", len(ids) - 1, time.perf_counter() - began)
-        row = self._recorder.follow(prompt.label, digest(ids), TokenSequence(digest(ids), ids[1:]))
+        row = self._recorder.follow(case, prompt.label, given, TokenSequence(given, ids[1:]))
 
         def force(traced: bool, on_logits: Sequence[OnLogits]) -> None:
             request = RwkvRequest(ids, 0, start=self._start)
             request.report_logits(range(len(ids) - 1), on_logits[0])
-            self._engines[traced].run(request)
+            self._run(traced, [case], [request])
 
         self._recorder.force([row], force)
+        self._probe(case, ids, [])
+
+    def _run(self, traced: bool, cases: Sequence[str], requests: Sequence[RwkvRequest]) -> None:
+        self._cases = dict(zip(requests, cases, strict=True))
+        self._engines[traced].run(*requests)
+
+    def _probe(self, case: str, prompt: list[int], tokens: list[int]) -> None:
+        request = self._forced(prompt[-_PROBED_TOKENS:], tokens[:_PROBED_TOKENS], lambda _: None)
+        self._recorder.probe(case, partial(self._run, True, [case], [request]))
 
     def _run_freely(self, requests: list[TextRequest], inputs: list[list[int]]) -> list[list[int]]:
         """Each one's tokens, with the end of text if that is what ended it."""

@@ -38,31 +38,49 @@ def relative_error(sums: NDArray[Any], expected: NDArray[Any], scale: Any) -> ND
     return np.where(np.isfinite(error), error, np.inf)
 
 
+def least_own_scale(whole: float) -> float:
+    """A smaller part of an output is lost in the rounding of the whole."""
+    return max(0.01 * whole, LEAST_SCALE)
+
+
 @dataclass(frozen=True, eq=False)
 class Sketch:
     sums: Floats  # (SUMS,), over the root of the number of values
     scale: float  # the values' root mean square
+    own_scale: float | None = None  # the same without a residual or a bias; not in version 1
+
+    def rescaling(self, expected: "Sketch") -> float:
+        """How many times as large as it should be is what the module itself gives."""
+        ours, theirs = self.own_scale, expected.own_scale
+        if ours is None or theirs is None:
+            ours, theirs = self.scale, expected.scale
+        least = least_own_scale(expected.scale)
+        return ours / theirs if theirs > least else max(ours / least, 1)
 
     def error(self, expected: "Sketch") -> float:
         return float(relative_error(self.sums, expected.sums, expected.scale))
 
 
 class Sketcher:
-    """Takes (rows, width) arrays in turn. How the rows are cut into arrays makes no difference."""
+    """Takes (..., width) arrays in turn. How the rows are cut into arrays makes no difference."""
 
     def __init__(self) -> None:
         self._bits = np.random.PCG64(0)
         self._sums = np.zeros(SUMS)
-        self._squares = 0.0
+        self._squares = self._own_squares = 0.0
         self._count = 0
 
-    def add(self, values: Floats) -> None:
+    def add(self, values: Floats, own: Floats) -> None:
+        values = values.reshape(-1, values.shape[-1])
         with np.errstate(all="ignore"):
             signed = values @ channel_signs(values.shape[1]) * _signs(self._bits, len(values))
             self._sums += signed.sum(axis=0, dtype=np.float64)
             self._squares += float(np.vdot(values, values))
+            self._own_squares += float(np.vdot(own, own))
         self._count += values.size
 
     def sketch(self) -> Sketch:
         sums = (self._sums / self._count**0.5).astype(np.float32)
-        return Sketch(sums, (self._squares / self._count) ** 0.5)
+        return Sketch(
+            sums, *((each / self._count) ** 0.5 for each in (self._squares, self._own_squares))
+        )

@@ -1,10 +1,10 @@
-"""Sketches every module's output, in a copy of the network whose modules call through a tap.
+"""Shows every module's output to an observer, in a copy of the network that calls through a tap.
 
 The network that users run is untouched. The kernels are the backend's own: only the compiling of
 whole graphs and the fusions are bypassed, since those hide their outputs.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -14,8 +14,8 @@ import numpy as np
 
 from runner.backends.base import Backend
 from runner.backends.step import Step, StepFunction
-from runner.backends.types import Matrix
-from runner.diagnostics.compare.sketch import Sketch, Sketcher
+from runner.backends.types import Matrix, Projection
+from runner.diagnostics.compare.sketch import Floats
 from runner.models.layers import LayerNorm, SomeLayer
 
 STAGES = ("prefill", "decode")  # many positions at once, Whisper's encoder too; and one token
@@ -42,8 +42,18 @@ class Site(NamedTuple):
     operation: str  # the backend's; numbered from a module's second use of it in one pass
 
 
+class Output(NamedTuple):
+    values: Floats  # (batch, time, width); several outputs are side by side
+    added: Any  # the part of them that the module only added on: a residual and a bias, or 0
+
+
+# Returns other values to go on with, or None.
+Observer = Callable[[Site, Output], Floats | None]
+
+
 class Tracer:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, observe: Observer) -> None:
+        self.observe = observe
         self.stage: Callable[[], str] = lambda: STAGES[0]
         self.raised: Site | None = None  # where an operation last failed
         # If not, a traced run is the very run that users get.
@@ -52,7 +62,6 @@ class Tracer:
         self._owners: dict[Matrix, str] = {}  # the path of the module that holds each
         self._norms: dict[int, str] = {}  # the same for a layer norm, by its weight's identity
         self._uses: Counter[tuple[str, str]] = Counter()
-        self._sketchers: defaultdict[Site, Sketcher] = defaultdict(Sketcher)
 
     def traced(self, network: SomeLayer) -> SomeLayer:
         for path, module in network.named_modules():  # type: ignore[no-untyped-call]
@@ -65,42 +74,59 @@ class Tracer:
     def begin_pass(self) -> None:
         self._uses.clear()
 
-    def add(self, module: str, operation: str, outputs: Sequence[Any], stage: str = "") -> None:
-        """Outputs are equally long sequences, and are sketched side by side."""
-        with self._backend.active():
-            parts = [x.astype(mx.float32) if isinstance(x, mx.array) else x for x in outputs]
-        values = np.concatenate(parts, axis=-1) if len(parts) > 1 else np.asarray(parts[0])
-        self._uses[module, operation] += 1
-        if (use := self._uses[module, operation]) > 1:
-            operation = f"{operation} {use}"
-        site = Site(stage or self.stage(), module, operation)
-        self._sketchers[site].add(values.reshape(-1, values.shape[-1]))
-
-    def sketches(self) -> dict[Site, Sketch]:
-        """In the order of running, in which no module's error can reach an earlier one."""
-        sites = sorted(self._sketchers, key=lambda site: STAGES.index(site.stage))
-        return {site: self._sketchers[site].sketch() for site in sites}
-
     def call(self, path: str, operation: str, *arguments: Any, **keywords: Any) -> Any:
-        if operation == "layer_norm":  # a fusion calls it from the module that holds the norm
+        # A fusion calls these from the module that holds them.
+        if operation == "layer_norm":
             path = self._norms.get(id(arguments[1]), path)
         elif operation == "linear":
             path = self._owners[arguments[1].matrix]
         try:
             result = getattr(self._backend, operation)(*arguments, **keywords)
             if operation == "linears":
-                for projection, output in zip(arguments[1], result, strict=True):
-                    self.add(self._owners[projection.matrix], "linear", [output])
-            else:
-                output = result[0] if operation in _STATEFUL else result
-                name = "linear" if operation == "sparse_linear" else operation
-                self.add(path, name, output if isinstance(output, list) else [output])
+                pairs = zip(arguments[1], result, strict=True)
+                return [self._show_linear(y, projection) for projection, y in pairs]
+            if operation in ("linear", "sparse_linear"):
+                return self._show_linear(result, *arguments[1:], **keywords)
+            output = result[0] if operation in _STATEFUL else result
+            several = isinstance(output, list)
+            shown = self._show(path, operation, output if several else [output])
+            output = shown if several else shown[0]
+            return (output, *result[1:]) if operation in _STATEFUL else output
         except Exception:
             # Grouped layers fail together, so it is put down to the module that holds them.
             holder = path.rpartition(".")[0] if operation == "linears" else path
             self.raised = Site(self.stage(), holder, operation)
             raise
-        return result
+
+    def _show_linear(
+        self,
+        y: mx.array,
+        projection: Projection,
+        gate: mx.array | None = None,
+        residual: mx.array | None = None,
+    ) -> mx.array:
+        bias = projection.bias if gate is None and projection.activation == "none" else None
+        added = sum(self._on_host(part) for part in (bias, residual) if part is not None)
+        return self._show(self._owners[projection.matrix], "linear", [y], added)[0]
+
+    def _show(
+        self, module: str, operation: str, outputs: Sequence[mx.array], added: Any = 0
+    ) -> Sequence[mx.array]:
+        parts = list(map(self._on_host, outputs))
+        values = np.concatenate(parts, axis=-1) if len(parts) > 1 else parts[0]
+        self._uses[module, operation] += 1
+        if (use := self._uses[module, operation]) > 1:
+            operation = f"{operation} {use}"
+        other = self.observe(Site(self.stage(), module, operation), Output(values, added))
+        if other is None:
+            return outputs
+        with self._backend.active():
+            pairs = zip(np.split(other, len(outputs), axis=-1), outputs, strict=True)
+            return [mx.array(np.ascontiguousarray(new)).astype(old.dtype) for new, old in pairs]
+
+    def _on_host(self, array: mx.array) -> Floats:
+        with self._backend.active():
+            return np.asarray(array.astype(mx.float32))
 
 
 class _Tap:

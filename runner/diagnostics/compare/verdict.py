@@ -1,115 +1,149 @@
-"""Holding a backend's record to the reference's."""
+"""Holding a backend's record of one case to the reference's."""
 
+import statistics
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 
-from runner.diagnostics.compare import logits
-from runner.diagnostics.compare.fingerprints import Weights
+from runner.diagnostics.compare import logits, tolerances
 from runner.diagnostics.compare.record import Record, Split
+from runner.diagnostics.compare.tolerances import SHARP, TOLERANCES, Tolerance
 from runner.diagnostics.compare.trace import Site
 
-
-class Tolerance(NamedTuple):
-    """Relative errors. Whisper's late encoder blocks magnify rounding that the logits never see."""
-
-    logits: float  # at any step
-    modules: float  # in any one's output
-
-
-# docs/regression.md has the measurements behind these; scripts/measure_tolerances.py takes them.
-TOLERANCES = {
-    "float32": Tolerance(1e-4, 2e-4),
-    "float16": Tolerance(0.03, 0.06),
-    "bfloat16": Tolerance(0.2, 0.5),
-    "int8": Tolerance(0.3, 0.8),
-    "int4": Tolerance(1.5, 1.8),
-}
-# Nats. int4's tolerance has room for logits that know nothing, but this has not.
-MAX_MEAN_KL = 1.0
-
-
-def default_tolerance(precisions: tuple[str, str], weights: tuple[Weights, Weights]) -> Tolerance:
-    """That of the coarsest rounding that sets two runs apart, a conversion's included."""
-    same = weights[0].digest == weights[1].digest
-    if same and precisions == ("int4", "int4"):
-        return TOLERANCES["int8"]  # the levels are the same; only inputs are rounded, to 8 bits
-    converted = not same and weights[0].stored != weights[1].stored
-    roundings = [*precisions, *(each.stored for each in weights if converted)]
-    return max(TOLERANCES.get(name, TOLERANCES["float32"]) for name in roundings)
+# From the best to the worst.
+PASSING = ("same", "near-tie", "rounding")
+STATUSES = (*PASSING, "new", "changed", "different", "failed")
 
 
 @dataclass(frozen=True, eq=False)
 class Verdict:
+    case: str
     record: Record
-    tolerance: Tolerance | None = None  # None if there was no reference to hold it to
+    reference: Record | None = None
+    unknown: str | None = None  # "new" or "changed", if the baseline has no such case
+    tolerance: Tolerance | None = None
+    tolerance_alone: float | None = None  # for `record.alone`
     # The rest is missing if the run was cut short.
     tokens: int | None = None  # the reference's, all of which were fed to it
     logit_error: float | None = None  # at the worst step
     kl_mean: float | None = None
     kl_max: float | None = None
     modules: dict[Site, float] = field(default_factory=dict)  # errors, in the order of running
+    rescaled: dict[Site, float] = field(default_factory=dict)  # those far from their size, by ratio
 
-    def exceeds(self, module_error: float) -> bool:
-        return self.tolerance is not None and module_error > self.tolerance.modules
+    def exceeds(self, site: Site) -> bool:
+        return self.exceeds_alone(site) or self.exceeds_in_turn(site) or site in self.rescaled
+
+    def exceeds_alone(self, site: Site) -> bool:
+        allowed = self.tolerance_alone
+        return allowed is not None and self.record.alone.get(site, 0) > allowed
+
+    def exceeds_in_turn(self, site: Site) -> bool:
+        if self.tolerance is None:
+            return False
+        allowed = self.tolerance.modules
+        if site.operation.split()[0] in ("embed", "spectrogram"):
+            allowed = min(allowed, tolerances.FIRST_MODULES)
+        return self.modules[site] > allowed
 
     @property
     def logits_differ(self) -> bool:
         if self.tolerance is None or self.logit_error is None:
             return False
-        return self.logit_error > self.tolerance.logits or (self.kl_mean or 0) > MAX_MEAN_KL
+        return (
+            self.logit_error > self.tolerance.logits or (self.kl_mean or 0) > tolerances.MAX_MEAN_KL
+        )
 
-    @property
+    @cached_property
     def culprit(self) -> Site | None:
         """The first module whose output leaves tolerance, or that failed."""
-        over = (site for site, error in self.modules.items() if self.exceeds(error))
-        return next(over, self.record.failed_at)
+        return next(filter(self.exceeds, self.modules), self.record.failed_at)
 
     @property
     def split(self) -> Split | None:
-        """The first differing token; but one that no near-tie explains comes before the rest."""
-        return min(self.record.splits, key=lambda split: split.near_tie, default=None)
+        """The first differing token of those that are hardest to explain."""
+        return min(self.record.splits, key=lambda s: (s.explained, s.near_tie), default=None)
 
     @property
     def compiled_only(self) -> bool:
         """Whether the logits are wrong as users run them, yet right an operation at a time."""
         if self.tolerance is None or self.logit_error is None:
             return False
-        return self.record.traced_error <= self.tolerance.logits < self.logit_error
+        record = self.record
+        own = TOLERANCES[record.products].logits
+        apart = record.compiled_error > own
+        return (apart or self.logit_error > self.tolerance.logits) and (
+            record.traced_error <= self.tolerance.logits
+        )
+
+    @property
+    def text_differs(self) -> bool:
+        expected = self.reference and self.reference.text
+        return expected is not None and self.record.text not in (None, expected)
+
+    @property
+    def text_unexplained(self) -> bool:
+        """Whether the same tokens, with nothing left to chance, gave another text."""
+        drew = self.record.drew or bool(self.reference and self.reference.drew)
+        return self.text_differs and self._is_sharp and not (self.record.splits or drew)
+
+    @property
+    def word_shift(self) -> float | None:
+        """Seconds by which the same words' times have moved, if that is too many."""
+        own, expected = self.record.word_times, self.reference and self.reference.word_times
+        if self.text_differs or not own or not expected or len(own) != len(expected):
+            return None
+        shift = statistics.median(abs(a - b) for a, b in zip(own, expected, strict=True))
+        allowed = tolerances.SHARP_WORD_SHIFT_S if self._is_sharp else tolerances.WORD_SHIFT_S
+        return shift if shift > allowed else None
+
+    @property
+    def _is_sharp(self) -> bool:
+        return self.tolerance == SHARP
 
     @property
     def status(self) -> str:
-        if self.record.failure:
-            return "failed"
+        if self.record.failure or self.unknown:
+            return self.unknown if self.unknown and not self.record.failure else "failed"
         split = self.split
-        if self.culprit or self.logits_differ or (split and not split.near_tie):
+        findings = self.culprit, self.logits_differ, self.compiled_only, self.word_shift
+        if any(findings) or self.text_unexplained or (split and not split.explained):
             return "different"
-        return "near-tie" if split else "same"
+        if split:
+            return "near-tie" if split.near_tie else "rounding"
+        return "rounding" if self.text_differs else "same"
 
     @property
     def passed(self) -> bool:
-        return self.status in ("same", "near-tie")
+        return self.status in PASSING
 
 
-def judge(record: Record, reference: Record, tolerance: Tolerance) -> Verdict:
+def judge(
+    case: str, record: Record, reference: Record, tolerance: Tolerance, alone: float | None
+) -> Verdict:
     if record.failure and not record.modules:
-        return Verdict(record, tolerance)
+        return Verdict(case, record, reference, tolerance=tolerance)
     own, expected = (
         np.concatenate([np.zeros(0, logits.STEP), *(sequence.steps for sequence in each.sequences)])
         for each in (record, reference)
     )
     divergences = logits.divergences(own, expected)
+    pairs = {
+        s: (k, reference.modules[s]) for s, k in record.modules.items() if s in reference.modules
+    }
+    ratios = {site: ours.rescaling(theirs) for site, (ours, theirs) in pairs.items()}
+    most = tolerances.MAX_RESCALING
     return Verdict(
+        case,
         record,
-        tolerance,
+        reference,
+        tolerance=tolerance,
+        tolerance_alone=alone if record.alone else None,
         tokens=len(own),
         logit_error=float(logits.errors(own, expected).max(initial=0)),
         kl_mean=float(divergences.sum() / max(len(own), 1)),
         kl_max=float(divergences.max(initial=0)),
-        modules={
-            site: sketch.error(reference.modules[site])
-            for site, sketch in record.modules.items()
-            if site in reference.modules
-        },
+        modules={site: ours.error(theirs) for site, (ours, theirs) in pairs.items()},
+        rescaled={site: ratio for site, ratio in ratios.items() if not 1 / most < ratio < most},
     )

@@ -3,7 +3,8 @@
 So every backend is measured on the same windows after the same text, however its own tokens fall.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import hashlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -21,6 +22,8 @@ from runner.diagnostics.compare.fingerprints import file_digest
 from runner.diagnostics.compare.record import Place, TokenSequence, digest
 from runner.diagnostics.compare.recorder import Followed, OnLogits, Recorder
 from runner.diagnostics.compare.sketch import Floats
+from runner.diagnostics.compare.trace import STAGES, Output, Site
+from runner.diagnostics.compare.workload import WHOLE, Json
 from runner.engine.sampler import Sampler, Sampling
 from runner.engine.whisper import DecodingRequest, EncodedWindow, WhisperEngine, WhisperRequest
 from runner.speech.context import Origin
@@ -28,6 +31,7 @@ from runner.speech.language import LanguageRequest
 from runner.speech.model import DEFAULT_BATCH_SIZE, WhisperModel
 from runner.speech.options import SpeechOptions
 from runner.speech.scheduler import Scheduler
+from runner.transcripts.segments import Segment
 from runner.weights.checkpoint import Checkpoint
 from runner.weights.whisper import open_whisper
 
@@ -37,34 +41,52 @@ class WhisperWorkload:
     family: ClassVar[str] = "whisper"
 
     model: str
-    recordings: Sequence[str]  # files, which every backend reads in turn
+    recordings: Mapping[str, str]  # by case: files, which every backend reads in turn
     options: dict[str, Any] = field(default_factory=dict)  # for `transcribe`
     revision: str | None = None
     offline: bool = False
+    whole: bool = False
 
     def open(self) -> Checkpoint:
         return open_whisper(self.model, self.revision, self.offline)
 
-    def identity(self) -> dict[str, Any]:
+    def inputs(self) -> dict[str, Json]:
         """The files' bytes, since their samples vary a little with the machine's decoders."""
+        return {name: {"audio": file_digest(path)} for name, path in self.recordings.items()}
+
+    def shared(self) -> Json:
         usual, chosen = asdict(SpeechOptions()), asdict(SpeechOptions(**self.options))
         usual["language"] = "auto" if chosen["language"] == "auto" else None
-        changed = {name: value for name, value in chosen.items() if value != usual[name]}
-        return {"audio": digest([file_digest(path) for path in self.recordings]), **changed}
+        return {name: value for name, value in chosen.items() if value != usual[name]}
+
+    def sources(self) -> dict[str, Json]:
+        revision = {"revision": self.revision} if self.revision else {}
+        return {name: {"path": path, **revision} for name, path in self.recordings.items()}
+
+    def only(self, cases: Collection[str]) -> "WhisperWorkload":
+        return replace(self, recordings={n: p for n, p in self.recordings.items() if n in cases})
+
+    def as_version_1(self) -> tuple["WhisperWorkload", Json]:
+        audio = digest([file_digest(path) for path in self.recordings.values()])
+        return replace(self, whole=True), {"audio": audio, **self.shared()}
 
     def run(self, checkpoint: Checkpoint, backend: Backend, recorder: Recorder) -> None:
         model = WhisperModel(checkpoint, backend)
         recorder.begin(model.tokenizer.size, model.tokenizer.decode)
         run = _Run(model, model.resolved(SpeechOptions(**self.options)), recorder)
-        for index, path in enumerate(self.recordings):
-            run.compare(index, path)
-        if run.audio_s and not recorder.record.failure:
-            recorder.record.speed = {"real_time_factor": run.busy_s / run.audio_s}
+        for index, (name, path) in enumerate(self.recordings.items()):
+            case, place = (WHOLE, index) if self.whole else (name, 0)
+            with recorder.guard(case):
+                run.compare(case, place, path)
+        for record in recorder.records.values():
+            if run.audio_s and not record.failure:
+                record.speed = {"real_time_factor": run.busy_s / run.audio_s}
 
 
 class _Answer(NamedTuple):
     tokens: list[int]
     sampling: Sampling | None  # None for a language, or where no one step decides, as among beams
+    closest_call: float = 0.0  # among those
 
 
 class _Run:
@@ -79,11 +101,14 @@ class _Run:
             for traced, network in networks.items()
         }
         recorder.tracer.stage = lambda: self._engines[True].phase
+        recorder.cases = lambda: [self._case]
 
-    def compare(self, index: int, path: str) -> None:
+    def compare(self, case: str, index: int, path: str) -> None:
+        """`index` is the recording's among those of its case."""
+        self._case = case
         answers: dict[Place, _Answer] = {}
-        self._recorder.attempt(partial(self._transcribe, index, path, answers))
-        plan = self._recorder.remaining()
+        self._recorder.attempt(partial(self._transcribe, index, path, answers), case)
+        plan = self._recorder.remaining(case)
         if plan is None:
             plan = list(self._plan(answers))
         elif plan and plan[0].place is None:
@@ -94,8 +119,11 @@ class _Run:
 
     def _transcribe(self, index: int, path: str, answers: dict[Place, _Answer]) -> None:
         """As users do, noting the engine's answers. Those that the fallback drew are left out."""
+        record = self._recorder.records[self._case]
+        segments: list[Segment] = []
 
         def note(request: WhisperRequest) -> None:
+            record.drew |= not request.sampling.greedy
             if request.finish_reason in ("error", "cancelled") or not request.sampling.greedy:
                 return
             channel, spans = request.window.origin
@@ -107,16 +135,21 @@ class _Run:
                 found = scheduler.engine.snapshot(request)
                 tokens = [*found.tokens, *[self._model.tokenizer.eot] * found.ended]
                 sampling = request.sampling if request.rows == 1 else None
-                answers[place] = _Answer(tokens, sampling)
+                closest = 0.0 if sampling else request.beams.closest_call()
+                answers[place] = _Answer(tokens, sampling, closest)
 
         scheduler = Scheduler.suited_to(self._model, self._options, alone=True)
         scheduler.engine.on_finish = note
         with closing(scheduler.add(path, self._options)) as transcriber:
             while not transcriber.done:
                 scheduler.step()
-                transcriber.updates.clear()
+                while transcriber.updates:
+                    segments += transcriber.updates.popleft().segments
         if transcriber.error:
             raise transcriber.error
+        record.text = "".join(segment.text for segment in segments).strip()
+        words = (word for segment in segments for word in segment.words or ())
+        record.word_times = [time for word in words for time in (word.start, word.end)]
         self.audio_s += transcriber.position - float(self._options.start or 0)
         self.busy_s += transcriber.timings["transcribe_s"]
 
@@ -149,14 +182,22 @@ class _Run:
                     self._trace_mel(mel)
                     windows[origin] = {traced: EncodedWindow(mel) for traced in self._engines}
             self._recorder.force(rows, partial(self._force, rows, windows))
+            if written := next((row for row in rows if not _place(row.sequence).language), None):
+                self._recorder.probe(self._case, partial(self._probe, written, windows))
             for origin in [each for each in windows if last_use[each] == batch]:
                 del last_use[origin]
                 for traced, window in windows.pop(origin).items():
                     self._engines[traced].release(window)
 
+    def _probe(self, row: Followed, windows: dict[Origin, dict[bool, EncodedWindow]]) -> None:
+        """Its window is encoded afresh, in the place that it has in the engine."""
+        self._engines[True].release(window := windows[_origin(_place(row.sequence))][True])
+        self._force([row], windows, True, [lambda _: None])
+        self._engines[True].release(window)
+
     def _trace_mel(self, mel: Floats) -> None:
-        self._recorder.tracer.begin_pass()
-        self._recorder.tracer.add("mel", "spectrogram", [mel], stage="prefill")
+        self._recorder.sketch(Site(STAGES[0], "mel", "spectrogram"), Output(mel, 0))
+        self._recorder.note_given(self._case, hashlib.sha256(mel.tobytes()).hexdigest())
 
     def _row(self, sequence: TokenSequence, answer: _Answer | None, name: str) -> Followed:
         place = _place(sequence)
@@ -164,12 +205,14 @@ class _Run:
         comparable = answer and version1.is_stepwise(sequence)
         own = replace(sequence, tokens=answer.tokens) if answer and comparable else None
         label = f"the language of {label}" if place.language else label
-        row = self._recorder.follow(label, sequence.given, own)
+        row = self._recorder.follow(self._case, label, sequence.given, own)
         row.sequence.place = place
         if place.language:
             row.rule = self._likeliest_language
         elif answer and answer.sampling:
             row.rule = partial(self._pick, answer.sampling)
+        elif answer:
+            row.closest_call = answer.closest_call
         return row
 
     def _force(

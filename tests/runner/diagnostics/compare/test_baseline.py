@@ -1,4 +1,3 @@
-import copy
 import json
 import random
 from dataclasses import replace
@@ -12,7 +11,8 @@ from runner.diagnostics.compare.baseline import read_baseline
 from runner.diagnostics.compare.reports import REPORTS
 from support import ROOT
 from support.checkpoints import write_torch
-from support.faults import compared, writing
+from support.faults import compared, only, writing
+from support.fuzz import mutated
 from support.text import tiny_weights, write_model
 
 SAMPLE = ROOT / "tests" / "data" / "baselines" / "version-1.json"  # of the `model` fixture
@@ -29,16 +29,42 @@ def test_a_baseline_of_version_1_still_passes(model, backend_name):
     assert len(verdict.modules) > 100
 
 
+def test_a_baseline_of_version_2_still_passes(model, backend_name):
+    stored = read_baseline(SAMPLE.with_name("version-2.json"))
+    [verdict] = compared(writing(model), f"{backend_name}:float32", against=stored).verdicts
+    assert (verdict.status, verdict.tokens) == ("same", 6) and only(stored).text
+
+
+@pytest.mark.parametrize(
+    ("made_by", "run_on", "tolerance"),
+    [
+        ("cpu:int8", "cpu:int8", 1e-4),
+        ("accelerate:int8", "auto:int8", 0.3),
+        ("cpu:float32", "cpu:int4", 1.5),
+    ],
+)
+def test_version_1_keeps_its_tolerances_where_its_arithmetic_is_gone(
+    made_by, run_on, tolerance, model, tmp_path
+):
+    document = json.loads(SAMPLE.read_text())
+    document["setup"] |= dict(zip(("backend", "precision"), made_by.split(":"), strict=True))
+    (tmp_path / "old.json").write_text(json.dumps(document))
+    [verdict] = compared(
+        writing(model), run_on, against=read_baseline(tmp_path / "old.json")
+    ).verdicts
+    assert verdict.tolerance.logits == tolerance
+
+
 def test_a_saved_baseline_loses_nothing(model, tmp_path):
     compared(writing(model), "cpu").reference.save(tmp_path / "saved.json")
     stored = read_baseline(tmp_path / "saved.json")
     assert compared(writing(model), "cpu", against=stored, tolerance=0).passed
 
 
-def test_a_baseline_does_not_grow_with_the_prompt(model, tmp_path):
+def test_a_baseline_grows_with_the_prompt_by_its_text_alone(model, tmp_path):
     for name, repeats in (("short", 1), ("long", 500)):
         compared(writing(model, "sentence " * repeats), "auto").reference.save(tmp_path / name)
-    assert (tmp_path / "long").stat().st_size < (tmp_path / "short").stat().st_size + 500 < 50_000
+    assert (tmp_path / "long").stat().st_size < (tmp_path / "short").stat().st_size + 5500 < 60_000
 
 
 @pytest.mark.parametrize(
@@ -81,7 +107,7 @@ def test_another_architecture_is_a_difference(tmp_path):
 
 def test_another_tokenizer_is_a_finding(model):
     stored = read_baseline(SAMPLE)
-    stored.record.sequences[0] = replace(stored.record.sequences[0], given="other ids")
+    only(stored).sequences[0] = replace(only(stored).sequences[0], given="other ids")
     [verdict] = compared(writing(model), "auto", against=stored).verdicts
     assert "the tokenizer" in verdict.record.failure
 
@@ -110,28 +136,11 @@ def test_a_baseline_over_the_limit_is_neither_read_nor_written(tmp_path, monkeyp
         stored.save(tmp_path / "large.json")
 
 
-ODD = [None, True, -1, 0, 2**70, 10**400, 1e308, float("nan"), "", "AAAA", "\ud800\0", [], {}, [[]]]
-
-
-def mutated(document, chance):
-    """With one value, at any depth, dropped or swapped for something odd."""
-    document = holder = copy.deepcopy(document)
-    while True:
-        key = chance.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
-        if not (isinstance(holder[key], dict | list) and holder[key] and chance.random() < 0.8):
-            break
-        holder = holder[key]
-    if chance.random() < 0.2:
-        del holder[key]
-    else:
-        holder[key] = chance.choice(ODD)
-    return json.dumps(document).encode()
-
-
-def test_a_fuzzed_baseline_is_refused_or_ends_in_a_report(model, tmp_path):
-    chance, data, path = random.Random(0), SAMPLE.read_bytes(), tmp_path / "fuzzed.json"
+@pytest.mark.parametrize("sample", [SAMPLE, SAMPLE.with_name("version-2.json")], ids=["1", "2"])
+def test_a_fuzzed_baseline_is_refused_or_ends_in_a_report(sample, model, tmp_path):
+    chance, data, path = random.Random(0), sample.read_bytes(), tmp_path / "fuzzed.json"
     document, refused, reported = json.loads(data), 0, 0
-    for round_ in range(400):
+    for round_ in range(600):
         at = chance.randrange(len(data))
         flipped = data[:at] + chance.randbytes(1) + data[at + chance.randrange(3) :]
         path.write_bytes(flipped if round_ % 4 == 0 else mutated(document, chance))

@@ -3,8 +3,9 @@ import pytest
 
 from runner.diagnostics.compare import logits
 from runner.diagnostics.compare.fingerprints import Weights
+from runner.diagnostics.compare.record import Record
 from runner.diagnostics.compare.sketch import Sketcher
-from runner.diagnostics.compare.verdict import TOLERANCES, default_tolerance
+from runner.diagnostics.compare.tolerances import TOLERANCES, default_tolerance
 
 
 def normal(*shape, seed=0):
@@ -14,7 +15,7 @@ def normal(*shape, seed=0):
 def sketch(*pieces):
     sketcher = Sketcher()
     for piece in pieces:
-        sketcher.add(piece)
+        sketcher.add(piece, piece)
     return sketcher.sketch()
 
 
@@ -85,6 +86,22 @@ def test_a_vocabulary_smaller_than_the_summary_is_measured_exactly():
 )
 def test_the_tolerance_is_that_of_the_coarsest_rounding_between_runs(precisions, stored, wanted):
     first = Weights("a", "float32")
-    assert (
-        default_tolerance(precisions, (first, Weights("b", stored) if stored else first)) == wanted
-    )
+    runs = [
+        Record({"precision": each, "arithmetic": str(at)}) for at, each in enumerate(precisions)
+    ]
+    assert default_tolerance(runs, (first, Weights("b", stored) if stored else first)) == wanted
+
+
+@pytest.mark.parametrize(
+    ("arithmetic", "given", "wanted"),
+    [
+        ("ours 1", "a", "float32"),
+        ("ours 1", "b", "int8"),
+        ("float32", "b", "float32"),
+        (None, "a", "int8"),
+    ],
+)
+def test_the_same_arithmetic_on_the_same_bits_gets_float32s_tolerance(arithmetic, given, wanted):
+    setup, weights = {"precision": "int4", "arithmetic": arithmetic}, Weights("a", "float16")
+    runs = Record(setup, given="a"), Record(setup, given=given)
+    assert default_tolerance(runs, (weights, weights)) == TOLERANCES[wanted]

@@ -7,7 +7,7 @@ import runner
 from runner.backends import open_backend
 from runner.backends.cpu import Cpu
 from runner.diagnostics.compare.rwkv import Prompt, RwkvWorkload
-from support.faults import altering, compared, nudged, plant, with_nan, writing
+from support.faults import altering, compared, nudged, only, plant, with_nan, writing
 from support.random_weights import RWKV_VERSIONS
 from support.text import RunsAhead, chain_weights, tiny_weights, write_model
 
@@ -33,7 +33,7 @@ def test_sound_backends_pass_in_every_precision(version, backend_name, tmp_path)
 
 
 def test_the_tokens_and_logits_are_those_of_a_real_run(model):
-    [passage] = compared(writing(model), "auto:float32").reference.record.sequences
+    [passage] = only(compared(writing(model), "auto:float32").reference).sequences
     loaded = runner.load_rwkv(model, precision="float32")
     generation = loaded.generate("An empty prompt", max_tokens=6, temperature=0)
     generation.read()
@@ -42,7 +42,7 @@ def test_the_tokens_and_logits_are_those_of_a_real_run(model):
 
 
 def test_every_module_is_traced_in_both_stages(model, weights):
-    sites = compared(writing(model), "auto").reference.record.modules
+    sites = only(compared(writing(model), "auto").reference).modules
     layers = {name.removesuffix(".weight") for name in weights if name.endswith(".weight")}
     layers = {name.replace("blocks.0.ln0", "ln0") for name in layers if "ln_x" not in name}
     for stage in ("prefill", "decode"):
@@ -79,6 +79,57 @@ def test_even_int4s_tolerance_fails_a_backend_that_knows_nothing(monkeypatch):
 
     plant(monkeypatch, pack_quantized=pack_quantized)
     assert verdict_on(writing("demo"), "cpu,faulty:int4").status == "different"
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_between_live_backends_a_small_fault_is_placed_and_does_not_spread(
+    precision, model, weights, monkeypatch
+):
+    base, module = type(open_backend()), "blocks.2.att.output"
+    plant(monkeypatch, base, pack=altering(weights[f"{module}.weight"], lambda w: w * 0.9, base))
+    verdict = verdict_on(writing(model), f"cpu:{precision},faulty:{precision}")
+    assert verdict.culprit == ("prefill", module, "linear")
+    assert {site.module for site in verdict.modules if verdict.exceeds(site)} == {module}
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("tolerance", [None, 10])
+def test_no_tolerance_lets_a_matrix_of_zeros_pass(stored, tolerance, model, weights, monkeypatch):
+    plant(monkeypatch, pack=altering(weights["blocks.2.att.output.weight"], np.zeros_like))
+    against = compared(writing(model), "cpu").reference if stored else None
+    backends = "faulty:int4" if stored else "cpu,faulty:int4"
+    [verdict] = compared(writing(model), backends, against=against, tolerance=tolerance).verdicts
+    assert (verdict.status, verdict.culprit.module) == ("different", "blocks.2.att.output")
+
+
+def test_a_replaced_embedding_row_is_put_on_the_embedding(model, weights, tmp_path):
+    table = weights["emb.weight"].copy()
+    table[ord("y")] = table[0]
+    broken = write_model(tmp_path / "broken.safetensors", weights | {"emb.weight": table})
+    against = compared(writing(model), "cpu").reference
+    [verdict] = compared(writing(broken), "auto:int8", against=against).verdicts
+    assert verdict.culprit.module == "emb"
+
+
+def test_a_wide_margin_is_never_called_a_near_tie(model):
+    splits = [
+        split
+        for text in ("It was", "The sea", "And then", "No")
+        for split in verdict_on(
+            writing("demo", text, max_tokens=24), "auto:float32,auto:int4"
+        ).record.splits
+    ]
+    assert {split.near_tie for split in splits} == {True, False}
+    assert all(split.explained and split.near_tie == (split.margin <= 0.2) for split in splits)
+
+
+def test_a_fault_only_in_a_quantised_fusion_is_a_finding(model, monkeypatch):
+    def compile_badly(self, graph):
+        return lambda x, *state: graph(nudged(x, 0, 0.02), *state)
+
+    plant(monkeypatch, compile=compile_badly)
+    verdict = verdict_on(writing(model), "cpu,faulty:int4")
+    assert (verdict.status, verdict.compiled_only) == ("different", True)
 
 
 def test_an_ignored_stride_is_placed(model, weights, monkeypatch):
@@ -125,9 +176,9 @@ def test_an_error_only_in_batches_is_placed(model, monkeypatch):
 
     plant(monkeypatch, token_shift=token_shift)
     prompts = [Prompt(text, text, {"max_tokens": len(text)}) for text in ("one", "and two")]
-    assert verdict_on(RwkvWorkload(str(model), prompts)).status == "same"
-    verdict = verdict_on(RwkvWorkload(str(model), prompts, batch_size=2))
-    assert verdict.culprit == ("decode", "blocks.0.att", "token_shift")
+    assert compared(RwkvWorkload(str(model), prompts)).passed
+    verdicts = compared(RwkvWorkload(str(model), prompts, batch_size=2)).verdicts
+    assert [each.culprit for each in verdicts] == [("decode", "blocks.0.att", "token_shift")] * 2
 
 
 def test_scoring_compares_every_position_of_the_text(model, weights, monkeypatch):
@@ -151,7 +202,7 @@ def test_a_reference_that_raises_gives_way_and_its_failure_is_placed(model, monk
     plant(monkeypatch, wkv7=wkv7)
     result = compared(writing(model), "faulty,cpu")
     [verdict] = result.verdicts
-    assert (result.passed, result.reference.record.name) == (False, "cpu:float32")
+    assert (result.passed, only(result.reference).name) == (False, "cpu:float32")
     assert verdict.record.failure == "RuntimeError: striding error"
     assert verdict.culprit == ("prefill", "blocks.0.att", "wkv7")
 
@@ -200,13 +251,13 @@ def test_right_logits_and_a_wrong_choice_is_a_fault(temperature, model, monkeypa
 @pytest.mark.parametrize("seed", range(4))
 def test_a_draw_that_rounding_tips_is_no_alarm(seed, model):
     workload = writing(model, max_tokens=24, temperature=1, repeat_penalty=1.2, seed=seed)
-    assert verdict_on(workload, "auto:float32,auto:int4").status == "near-tie"
+    assert verdict_on(workload, "auto:float32,auto:int4").status in ("near-tie", "rounding")
 
 
 def test_stopping_at_the_end_of_text_is_a_compared_choice(tmp_path):
     weights = chain_weights([5, 6, 0], vocabulary=65536)
     model = write_model(tmp_path / "world.safetensors", weights)
-    assert compared(writing(model, [5]), "auto").reference.record.sequences[0].tokens == [6, 0]
+    assert only(compared(writing(model, [5]), "auto").reference).sequences[0].tokens == [6, 0]
 
 
 @pytest.mark.slow

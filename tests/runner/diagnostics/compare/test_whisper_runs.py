@@ -1,5 +1,7 @@
 """Faults are planted in the fastest backend, since Whisper's encoder is slow on `cpu`."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import soundfile
@@ -8,10 +10,11 @@ import runner
 from runner.backends import open_backend
 from runner.diagnostics.compare.baseline import read_baseline
 from runner.diagnostics.compare.whisper import WhisperWorkload
+from runner.engine.beams import BeamSearch
 from runner.speech import mel as window
 from runner.weights.whisper import open_whisper
 from support import ROOT
-from support.faults import altering, compared, in_this_process, plant, with_nan
+from support.faults import altering, compared, in_this_process, only, plant, with_nan
 
 HELLO = str(ROOT / "samples" / "hello.wav")
 FAST = type(open_backend())
@@ -19,7 +22,7 @@ FAST = type(open_backend())
 
 @pytest.fixture(scope="module")
 def hello(whisper_tiny):
-    return WhisperWorkload(whisper_tiny, [HELLO])
+    return WhisperWorkload(whisper_tiny, {"clip": HELLO})
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +48,7 @@ def altering_weight(hello, name, change):
 
 
 def test_the_reference_is_a_real_transcription(hello, reference):
-    language, text = reference.record.sequences
+    language, text = only(reference).sequences
     whisper = runner.load_whisper(hello.model, precision="float32")
     tokenizer = whisper._model.tokenizer
     assert language.tokens == [tokenizer.languages["en"]]
@@ -94,15 +97,35 @@ def test_a_change_to_the_spectrogram_is_placed_before_the_network(planted, monke
     assert planted().culprit.module == "mel"
 
 
+def test_word_times_that_move_and_a_text_that_changes_are_findings(hello, monkeypatch):
+    timed = replace(hello, options={"word_timestamps": True, "language": "en"})
+    baseline = compared(timed, "auto:float32").reference
+    [verdict] = compared(timed, "auto:float32", against=baseline).verdicts
+    assert verdict.status == "same" and len(only(baseline).word_times) == 22
+    verdict.record.word_times[:] = [time + 0.04 for time in verdict.record.word_times]
+    assert (verdict.status, verdict.word_shift) == ("different", pytest.approx(0.04))
+    verdict.record.text += " More."
+    assert (verdict.status, verdict.text_unexplained) == ("different", True)
+
+
+def test_a_beam_search_that_goes_wrong_is_no_near_tie(hello, monkeypatch):
+    searching = replace(hello, options={"beam_size": 2, "language": "en"})
+    baseline = compared(searching, "auto:float32").reference
+    monkeypatch.setattr(BeamSearch, "best", lambda self: self._candidates()[-1])
+    [verdict] = compared(searching, "auto:float32", against=baseline).verdicts
+    assert (verdict.status, verdict.logit_error, verdict.split.explained) == ("different", 0, False)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"vad": False, "language": "en"}, {"beam_size": 2, "word_timestamps": True}]
 )
 def test_a_long_recording_is_followed_window_by_window(options, whisper_tiny, tmp_path):
     samples, rate = soundfile.read(HELLO)
     soundfile.write(tmp_path / "long.wav", np.tile(np.pad(samples, (0, rate)), 6), rate)
-    workload = WhisperWorkload(whisper_tiny, [str(tmp_path / "long.wav")], options)
+    workload = WhisperWorkload(whisper_tiny, {"clip": str(tmp_path / "long.wav")}, options)
     result = compared(workload, "auto:float32,auto:int8")
-    windows = [passage for passage in result.reference.record.sequences if len(passage.tokens) > 1]
+    windows = [passage for passage in only(result.reference).sequences if len(passage.tokens) > 1]
     assert len(windows) >= 2 and result.passed
     assert result.verdicts[0].kl_mean < 0.02  # so it heard the same windows after the same text
 
@@ -127,17 +150,19 @@ def test_a_stored_baseline_of_several_windows_passes_whole(name, options, whispe
     if whisper_tiny != "tiny":
         pytest.skip("the baselines are of the published weights")
     baseline = read_baseline(str(ROOT / "tests" / "data" / "baselines" / name))
-    workload = WhisperWorkload("tiny", [paused_recording(tmp_path / "paused.wav")], options)
+    workload = WhisperWorkload("tiny", {"clip": paused_recording(tmp_path / "paused.wav")}, options)
     result = compared(workload, "auto:float32", against=baseline)
     [verdict] = result.verdicts
     assert (verdict.status, result.notes) == ("same", [])
-    assert verdict.tokens == sum(len(each.tokens) for each in baseline.record.sequences)
-    assert verdict.modules.keys() == baseline.record.modules.keys()
+    assert verdict.tokens == sum(len(each.tokens) for each in only(baseline).sequences)
+    assert verdict.modules.keys() == only(baseline).modules.keys()
 
 
 def test_silence_passes_with_a_note_that_nothing_ran(whisper_tiny, tmp_path):
     soundfile.write(tmp_path / "zeros.wav", np.zeros(16000), 16000)
-    result = compared(WhisperWorkload(whisper_tiny, [str(tmp_path / "zeros.wav")]), "auto,auto")
+    result = compared(
+        WhisperWorkload(whisper_tiny, {"clip": str(tmp_path / "zeros.wav")}), "auto,auto"
+    )
     assert result.passed and "never ran" in result.notes[0]
 
 
