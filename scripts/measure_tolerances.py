@@ -36,6 +36,9 @@ class Rounded(Accelerate):
         super().__init__(precision, threads)
         for operation in set(OPERATIONS) - {"conv1d"}:  # which ends in `linear`
             setattr(self, operation, self._rounding(getattr(self, operation)))
+        self.linear, self.sparse_linear = map(
+            self._add_unrounded, (self.linear, self.sparse_linear)
+        )
         self.dtype = getattr(mx, precision)
 
     def arithmetic(self, family):
@@ -49,6 +52,15 @@ class Rounded(Accelerate):
 
     def _rounding(self, operation):
         return lambda *arguments, **keywords: self._round(operation(*arguments, **keywords))
+
+    def _add_unrounded(self, linear):
+        """A GPU keeps the residual stream in float32."""
+
+        def adding(x, projection, gate=None, residual=None):
+            y = linear(x, projection, gate)
+            return y if residual is None else y + residual
+
+        return adding
 
     def _round(self, result):
         if isinstance(result, tuple):  # an output, and a state, which stays float32
@@ -95,14 +107,17 @@ def summary(verdicts):
         for each in verdicts
         for site, sketch in each.record.modules.items()
     ]
+    alone = [(own, site) for each in verdicts for site, own in each.record.alone.items()]
     worst = {
-        "alone": [error for each in verdicts for error in each.record.alone.values()],
+        "alone": [each.error for each, _ in alone],
+        "gain off": [abs(each.gain - 1) for each, _ in alone],
         "module": [error for each in verdicts for error in each.modules.values()],
         "rescaling": [max(ratio, 1 / ratio) for ratio in ratios],
         "logits": [each.logit_error or 0 for each in verdicts],
         "mean KL": [each.kl_mean or 0 for each in verdicts],
     }
     figures = ", ".join(f"{name} {max(values, default=0):.2g}" for name, values in worst.items())
+    figures += "".join(f"; worst alone in {site.module}" for _, site in sorted(alone)[-1:])
     counts = Counter(each.status for each in verdicts)
     return f"{verdicts[0].record.name}: {figures}; {dict(counts)}"
 

@@ -76,7 +76,8 @@ def _explain_module(site: Site, verdict: Verdict) -> str:
     if site not in verdict.modules:
         return f"It failed at {place}"
     if verdict.exceeds_alone(site):
-        how = f"error {figure(verdict.record.alone[site])} on the reference's input"
+        error, gain = verdict.record.alone[site]
+        how = f"error {figure(error)} and gain {gain:.2f}, on the reference's input"
     elif verdict.exceeds_in_turn(site):
         how = f"error {figure(verdict.modules[site])}"
     else:
@@ -114,7 +115,8 @@ def _chart(verdict: Verdict) -> list[str]:
         worst = layers.setdefault(block[0] if block else site.module, {})
         own = verdict.exceeds(site), error
         if site in verdict.record.alone:  # which shows where an error is made, not where it spreads
-            own = verdict.exceeds_alone(site) or site == verdict.culprit, verdict.record.alone[site]
+            over = verdict.exceeds_alone(site) or site == verdict.culprit
+            own = over, verdict.record.alone[site].error
         worst[site.stage] = max(worst.get(site.stage, own), own)
     rows = [
         [name, *(_bar(*worst[stage]) if stage in worst else "" for stage in STAGES)]

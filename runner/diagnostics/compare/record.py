@@ -51,6 +51,13 @@ class Split:
     explained: bool  # by the error in the logits, even if that takes more than a near-tie
 
 
+class Alone(NamedTuple):
+    """A module on the reference's input, relative to what it gives without a residual or a bias."""
+
+    error: float
+    gain: float  # rounding leaves it at 1, since its errors cancel
+
+
 @dataclass(eq=False)
 class Record:
     setup: dict[str, Any]  # see `setup_of`
@@ -67,7 +74,7 @@ class Record:
     traced_error: float = 0.0  # of the logits, with the graphs not compiled
     compiled_error: float = 0.0  # between those and its usual logits
     products: str = "float32"  # the type that they are rounded to
-    alone: dict[Site, float] = field(default_factory=dict)  # errors, on the reference's inputs
+    alone: dict[Site, Alone] = field(default_factory=dict)
     failure: str | None = None
     failed_at: Site | None = None
 

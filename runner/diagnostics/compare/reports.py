@@ -144,6 +144,7 @@ def _backend_rows(result: Comparison) -> list[list[str]]:
 def _backend_fields(run: Sequence[Verdict]) -> dict[str, Any]:
     worst = _worst(run)
     record, modules = worst.record, worst.modules.items()
+    alone = {site: each.error for site, each in record.alone.items()}
     return (
         record.setup
         | _fields(worst)
@@ -152,8 +153,7 @@ def _backend_fields(run: Sequence[Verdict]) -> dict[str, Any]:
             "tokens_agree": _tokens_agree(run),
             "speed": record.speed,
             "modules": [
-                site._asdict()
-                | {"error": _finite(error), "error_alone": _finite(record.alone.get(site))}
+                site._asdict() | {"error": _finite(error), "error_alone": _finite(alone.get(site))}
                 for site, error in modules
             ],
         }

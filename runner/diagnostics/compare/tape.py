@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.diagnostics.compare.record import digest
+from runner.diagnostics.compare.record import Alone, digest
 from runner.diagnostics.compare.sketch import Floats, least_own_scale
 from runner.diagnostics.compare.trace import Output, Site
 from runner.errors import OutputError
@@ -38,8 +38,7 @@ class Playback:
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
-        # Of each site: values so far; and the squares of their errors, of them, and of their own.
-        self._sums: defaultdict[Site, Any] = defaultdict(lambda: np.zeros(4))
+        self._sums: defaultdict[Site, Any] = defaultdict(lambda: np.zeros(5))
 
     def __call__(self, site: Site, output: Output) -> Floats | None:
         if not (path := self._tape.path(site)).exists():
@@ -47,14 +46,15 @@ class Playback:
         values, offset = output.values, 4 * int(self._sums[site][0])
         expected = np.fromfile(path, np.float32, values.size, offset=offset).reshape(values.shape)
         with np.errstate(all="ignore"):
-            parts = values - expected, expected, expected - output.added
-            self._sums[site] += [values.size, *(np.vdot(part, part) for part in parts)]
+            error, own = values - expected, expected - output.added
+            pairs = (expected, expected), (own, own), (error, error), (error, own)
+            self._sums[site] += [values.size, *(np.vdot(*pair) for pair in pairs)]
         return expected
 
-    def errors(self) -> dict[Site, float]:
-        """Each is relative to what the module itself gives, without a residual or a bias."""
+    def errors(self) -> dict[Site, Alone]:
         found = {}
-        for site, (count, *squares) in self._sums.items():
-            error, whole, own = np.sqrt(np.array(squares) / count)
-            found[site] = float(np.nan_to_num(error / max(own, least_own_scale(whole)), nan=np.inf))
+        for site, (count, *sums) in self._sums.items():
+            whole, own, squares, along = np.nan_to_num(np.array(sums) / count, nan=np.inf).tolist()
+            scale = max(own, least_own_scale(whole**0.5) ** 2)
+            found[site] = Alone((squares / scale) ** 0.5, 1 + along / scale)
         return found

@@ -23,8 +23,9 @@ TOLERANCES = {
     "int4": Tolerance(1.5, 1.8),
 }
 SHARP = TOLERANCES["float32"]
-# In one module's output, on the reference's input.
-ALONE = {"float32": 2e-4, "float16": 0.01, "bfloat16": 0.05, "int8": 0.08, "int4": 0.5}
+# In one module's output, on the reference's input. Its gain may be off by a share of this.
+ALONE = {"float32": 2e-4, "float16": 0.03, "bfloat16": 0.2, "int8": 0.25, "int4": 0.7}
+GAIN_SHARE = 0.25
 # Nothing comes before an embedding or the spectrogram, and only bfloat16 rounds them this much.
 FIRST_MODULES = 0.01
 # Whatever the tolerance: nats, which logits that know nothing exceed; and the factor by which what

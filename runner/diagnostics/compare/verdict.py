@@ -36,8 +36,8 @@ class Verdict:
         return self.exceeds_alone(site) or self.exceeds_in_turn(site) or site in self.rescaled
 
     def exceeds_alone(self, site: Site) -> bool:
-        allowed = self.tolerance_alone
-        return allowed is not None and self.record.alone.get(site, 0) > allowed
+        allowed, (error, gain) = self.tolerance_alone, self.record.alone.get(site, (0, 1))
+        return allowed is not None and max(error, abs(gain - 1) / tolerances.GAIN_SHARE) > allowed
 
     def exceeds_in_turn(self, site: Site) -> bool:
         if self.tolerance is None:
