@@ -10,9 +10,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import click
 import pytest
 
 import runner
+from runner.cli.commands import group
+from runner.options import declared
+from runner.server.limits import Limits
+from runner.text.options import TextOptions
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -71,3 +76,62 @@ def test_the_readme_lists_every_page():
 def test_the_api_page_names_everything_public():
     page = (ROOT / "docs/api.md").read_text()
     assert [name for name in runner.__all__ if not re.search(rf"`{name}\b", page)] == []
+
+
+def flags_of(command):
+    """By command, the long flags that its help lists."""
+    if isinstance(command, click.Group):
+        context = click.Context(command)
+        names = command.list_commands(context)
+        subcommands = {name: flags_of(command.get_command(context, name)) for name in names}
+        found = {f"{a} {b}".strip(): own for a, of in subcommands.items() for b, own in of.items()}
+    else:
+        found = {}
+    spellings = ([*each.opts, *each.secondary_opts] for each in command.params)
+    return found | {
+        "": [long for each in spellings if (long := {f for f in each if f[:2] == "--"})]
+    }
+
+
+# The pages in which each command's options must all be.
+MANUALS = {
+    "whisper": ["whisper"],
+    "format": ["whisper"],
+    "rwkv": ["rwkv", "models", "backends"],
+    "serve": ["server", "models", "backends", "rwkv"],
+    "convert": ["models", "backends"],
+    "compare rwkv": ["regression", "rwkv", "models", "backends"],
+    "compare whisper": ["regression", "whisper"],
+    "bench rwkv": ["performance", "regression", "rwkv", "models", "backends"],
+}
+
+
+def flags_in(text):
+    return set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", text))
+
+
+@pytest.mark.parametrize("command", MANUALS)
+def test_every_option_is_in_its_commands_pages(command):
+    named = flags_in("".join((ROOT / f"docs/{page}.md").read_text() for page in MANUALS[command]))
+    assert [spellings for spellings in flags_of(group)[command] if not spellings & named] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_option_in_a_table_exists(page):
+    known = {flag for command in flags_of(group).values() for each in command for flag in each}
+    cells = re.findall(r"^\| (`--.*?) \|", page.read_text(), re.M)
+    assert flags_in(" ".join(cells)) - known == set()
+
+
+def test_the_defaults_in_the_tables_are_the_commands():
+    stated = re.findall(
+        r"^\| [^|]*`--([a-z-]+)`[^|]* \| ([\d.]+) \|", (ROOT / "docs/rwkv.md").read_text(), re.M
+    )
+    defaults = {each.name.replace("_", "-"): each.default for each in declared(TextOptions)}
+    checked = {name: float(value) for name, value in stated if name in defaults}
+    assert len(checked) >= 7 and checked == {name: defaults[name] for name in checked}
+    limits = re.findall(
+        r"\| ([\d,]+)[^|]* \| `--(max-[a-z-]+)` \|", (ROOT / "docs/server.md").read_text()
+    )
+    assert len(limits) == 4
+    assert all(int(n.replace(",", "")) == getattr(Limits, f.replace("-", "_")) for n, f in limits)

@@ -53,6 +53,8 @@ _VERSION_NAMES = {
     "rwkv7": ((r"\.lerp_", ".x_"),),
 }
 
+MAX_TENSORS, MAX_KEYS = 20_000, 2_000  # RWKV-7 13.3B has some 2,000 and 40
+
 
 class Contents(NamedTuple):
     makers: dict[str, Maker]
@@ -96,6 +98,10 @@ class _Reader(gguf.GGUFReader):
 
 def read(path: Path) -> Contents:
     try:
+        with path.open("rb") as file:
+            tensors, keys = struct.unpack("<8xQQ", file.read(24))
+        if tensors > MAX_TENSORS or keys > MAX_KEYS:
+            raise Malformed(f"it is over the limit of {MAX_TENSORS:,} tensors or {MAX_KEYS:,} keys")
         with np.errstate(over="raise"):
             reader = _Reader(path)
         return _contents(reader, MappedFile(path))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import secrets
 import signal
 import socket
@@ -38,6 +39,8 @@ def ray_session(address: str, cpus: int | None, gpus: int | None) -> Iterator[No
         if address == "local":
             # A token for this run keeps the machine's other users out, and nothing is saved.
             os.environ.update(_LOOPBACK, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
+        elif re.fullmatch(r"(localhost|127\.0\.0\.1):\d+", address):
+            os.environ.update(_LOOPBACK)
         try:
             import ray
         except ImportError as error:

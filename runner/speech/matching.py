@@ -6,6 +6,7 @@ begins and ends, so that a missing sentence is one gap and not many chance match
 
 from bisect import bisect_left
 from collections import defaultdict
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ Ints = NDArray[np.int32]
 MATCH, MISMATCH, INDEL = 2, -2, -2
 MAX_CELLS = 4_000_000  # of one table of scores; longer texts are first cut where they agree
 _ANCHORS = 16, 8  # letters that must agree there; the shorter if there is no such place
+_PART = 8000  # letters; a longer text is cut in many places at once, so time stays linear
 _NEVER = -(1 << 29)
 
 
@@ -37,14 +39,14 @@ def match(script: Letters, heard: Letters) -> Ints:
         if (bottom - top) * (right - left) <= MAX_CELLS:
             for row, column in _best_path(rows, columns):
                 paired[top + row] = left + column
-        elif anchor := _middle_anchor(rows.text, columns.text):
-            row, column = top + anchor[0], left + anchor[1]
-            blocks += [(top, row, left, column), (row, bottom, column, right)]
+        elif anchors := _anchors(rows.text, columns.text):
+            cuts = [(top, left), *((top + a, left + b) for a, b in anchors), (bottom, right)]
+            blocks += [(a[0], b[0], a[1], b[1]) for a, b in pairwise(cuts)]
     return paired
 
 
-def _middle_anchor(script: str, heard: str) -> tuple[int, int] | None:
-    """A place inside both where they agree: the middle of the longest chain of such places."""
+def _anchors(script: str, heard: str) -> list[tuple[int, int]]:
+    """Places inside both where they agree, spread along the longest chain of such places."""
     for length in _ANCHORS:
         ours, theirs = _places(script, length), _places(heard, length)
         shared = [(ours[gram], theirs[gram]) for gram in ours if gram in theirs]
@@ -52,9 +54,10 @@ def _middle_anchor(script: str, heard: str) -> tuple[int, int] | None:
         even = [(a, b) for a, b in shared if len(a) == len(b)]
         pairs = sorted(pair for a, b in even or shared for pair in zip(a, b, strict=False))
         if chain := _longest_rising(pairs):
-            row, column = chain[len(chain) // 2]
-            return row + length // 2, column + length // 2
-    return None
+            parts = max(len(script) // _PART, 2)
+            chosen = dict.fromkeys(chain[len(chain) * at // parts] for at in range(1, parts))
+            return [(row + length // 2, column + length // 2) for row, column in chosen]
+    return []
 
 
 def _places(text: str, length: int) -> dict[str, list[int]]:

@@ -3,9 +3,11 @@
 import struct
 import tempfile
 import warnings
+from bisect import bisect_left
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate, groupby
 from typing import IO, Any
 
@@ -84,6 +86,10 @@ class Speakers:
             for start, end, speaker in self._turns or ()
         ]
 
+    @cached_property
+    def _timeline(self) -> "Timeline":
+        return Timeline(self._turns or [])
+
     def _saved(self) -> dict[str, Any]:
         return {"turns": self._turns, "given": self._given, "transcription": self.resume}
 
@@ -99,7 +105,7 @@ class Speakers:
 
     def _split(self, segment: Segment) -> Iterator[Segment]:
         words = segment.words or (Word(segment.text, segment.start, segment.end, 1.0),)
-        chosen = speakers_of(words, self._turns or [])
+        chosen = speakers_of(words, self._timeline.around(segment))
         named = (replace(w, speaker=speaker_name(at)) for w, at in zip(words, chosen, strict=True))
         runs = [tuple(run) for _, run in groupby(named, lambda word: word.speaker)]
         texts = ["".join(word.word for word in run) for run in runs]
@@ -114,6 +120,21 @@ class Speakers:
             yield replace(part, words=run, speaker=run[0].speaker)
 
 
+class Timeline:
+    """Turns in order of their starts, searched by time."""
+
+    def __init__(self, turns: Sequence[Turn]) -> None:
+        self._turns = turns
+        self._reached = list(accumulate((turn.end for turn in turns), max))  # as turns overlap
+
+    def around(self, segment: Segment) -> Sequence[Turn]:
+        """Those near it, and the nearest beyond them on each side."""
+        first = bisect_left(self._reached, segment.start * 1000 - _REACH)
+        first = first and bisect_left(self._reached, self._reached[first - 1])
+        stop = bisect_left(self._turns, segment.end * 1000 + _REACH, key=lambda turn: turn.start)
+        return self._turns[first : stop + 1]
+
+
 def _count_up_to(totals: list[int], length: int) -> int:
     """How many tokens it takes to spell `length` characters."""
     return min(int(np.searchsorted(totals, length)) + 1, len(totals))
@@ -124,11 +145,9 @@ def speakers_of(words: Sequence[Word], turns: Sequence[Turn]) -> list[int]:
 
     Word times and turns are both a little off, so a change comes most easily between sentences.
     """
-    first, last = words[0].start * 1000, words[-1].end * 1000
-    near = [turn for turn in turns if turn.end > first - _REACH and turn.start < last + _REACH]
-    if not (near := near or list(turns)):
+    if not turns:
         return [0] * len(words)
-    starts, ends, owners = np.array(near).T
+    starts, ends, owners = np.array(turns).T
     people = np.unique(owners)
     costs, choices = np.zeros(len(people)), []
     for before, word in zip([None, *words], words, strict=False):

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from ipaddress import ip_address
@@ -43,6 +44,28 @@ sys.addaudithook(check)
 note(" ".join(["started", *sys.orig_argv]))
 """
 
+# Two raylets of one core each, under the settings of `--ray local`. A line of input kills one.
+TWO_NODES = """
+import os, sys
+from unittest.mock import patch
+
+os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+from ray._private.node import Node
+from ray.cluster_utils import Cluster
+
+node = {"num_cpus": 1, "resources": {"TPU": 0}, "object_store_memory": 100 << 20}
+checks = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+with patch.object(Node, "start_api_server"):
+    head = node | {"include_dashboard": False, "_system_config": checks, "temp_dir": sys.argv[1]}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
+    second = cluster.add_node(**node)
+print(cluster.address, second.all_processes["raylet"][0].process.pid, flush=True)
+if sys.stdin.readline():
+    cluster.remove_node(second, allow_graceful=False)
+sys.stdin.read()
+cluster.shutdown()
+"""
+
 
 @pytest.fixture
 def on_ray(whisper_tiny, tmp_path, monkeypatch):
@@ -58,9 +81,9 @@ def on_ray(whisper_tiny, tmp_path, monkeypatch):
     }
 
     @contextmanager
-    def start(*arguments):
+    def start(*arguments, address="local"):
         command = [RUNNER, "whisper", "--model", whisper_tiny, "--offline", *map(str, arguments)]
-        command += ["--ray", "local", "--ray-workers", "2"]
+        command += ["--ray", address, "--ray-workers", "2"]
         options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True}
         with subprocess.Popen(command, env=environment, **options) as process:
             try:
@@ -68,6 +91,7 @@ def on_ray(whisper_tiny, tmp_path, monkeypatch):
             finally:
                 process.terminate()
 
+    start.environment = environment
     yield start
     traffic = log.read_text()
     assert "default_worker.py" in traffic
@@ -112,6 +136,33 @@ def test_two_workers_give_a_local_runs_files_though_one_is_killed(
         assert (process.communicate()[1], process.returncode) == ("", 0)
     assert len(written("here")) == 39
     assert written("ray") == written("here")
+
+
+@pytest.mark.slow
+def test_two_nodes_give_a_local_runs_files_though_one_is_lost(
+    cli, on_ray, whisper_tiny, speech_fixtures
+):
+    Path("in").mkdir()
+    for name in "ab":
+        shutil.copy(speech_fixtures / "long/two-chapters.flac", f"in/{name}.flac")
+    arguments = "in", HELLO, "--batch-size", 1, "-f", "jsonl", "--output-dir"
+    assert cli("whisper", "--model", whisper_tiny, *arguments, "here").code == 0
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as logs,
+        subprocess.Popen(
+            [sys.executable, "-c", TWO_NODES, logs], env=on_ray.environment, **pipes
+        ) as nodes,
+    ):
+        address, raylet = nodes.stdout.readline().split()
+        with on_ray(*arguments, "ray", address=address) as process:
+            for name in "ab":
+                wait_for_windows(process, f"ray/{name}.jsonl")
+            lost = reading(psutil.Process(int(raylet)).children(recursive=True), ".flac")
+            print(file=nodes.stdin, flush=True)
+            assert (process.communicate(timeout=300)[1], process.returncode) == ("", 0)
+        assert not lost.is_running() or lost.status() == psutil.STATUS_ZOMBIE
+    assert len(written("here")) == 3 and written("ray") == written("here")
 
 
 @pytest.mark.slow

@@ -59,6 +59,7 @@ def try_faults(workload, target, count, seed=0, reference=None):
     random, outcomes = np.random.default_rng([seed, *target.encode()]), []
     backend, precision = target.split(":")
     base = type(open_backend(backend))
+    reference = reference and reference.replace("auto:", f"{open_backend().name}:")  # not `faulty`
     with pytest.MonkeyPatch.context() as patch:
         in_this_process(patch)
         sound = compared(workload, target).reference

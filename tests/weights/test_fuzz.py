@@ -1,10 +1,6 @@
-"""Damaged files either load or raise ModelError, with no large allocation.
-
-RUNNER_FUZZ_ROUNDS makes the run longer.
-"""
+"""Damaged files either load or raise ModelError, with no large allocation."""
 
 import json
-import os
 import random
 import tracemalloc
 import zipfile
@@ -23,32 +19,10 @@ from runner.weights.published import read_file
 from runner.weights.rwkv import open_rwkv
 from runner.weights.whisper import open_whisper
 from support.checkpoints import DATA, write_json, write_whisper
+from support.fuzz import ROUNDS, damage_bytes, damage_json
 from support.random_weights import RWKV_VERSIONS, random_rwkv, random_whisper
 
-ROUNDS = int(os.environ.get("RUNNER_FUZZ_ROUNDS", 300))
-ODD_VALUES = [None, True, -1, 0, 3, 2**31, 2**70, 1e400, 0.5, "", "F32", [], [[]], [0, 2**40], {}]
 ARRAYS = {"a": np.ones((3, 4), np.float32), "b": np.ones(5, np.float16).T}
-
-
-def damage_bytes(data, draw):
-    data = bytearray(data)
-    for _ in range(draw.choice((1, 1, 2, 8))):
-        at, other = draw.randrange(len(data) or 1), draw.randrange(len(data) or 1)
-        piece = draw.choice((draw.randbytes(1), b"\xff" * 4, b"\0", data[other : other + 9], b""))
-        data[at : at + draw.choice((len(piece), len(piece), 0, 3))] = piece
-    return bytes(data[: draw.randrange(len(data) + 1)] if draw.random() < 0.05 else data)
-
-
-def damage_json(value, draw):
-    if not value or not isinstance(value, (dict, list)) or draw.random() < 0.2:
-        return draw.choice(ODD_VALUES)
-    value = value.copy()
-    key = draw.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    if draw.random() < 0.1:
-        del value[key]
-    else:
-        value[key] = damage_json(value[key], draw)
-    return value
 
 
 def fuzz(attempt, rounds=ROUNDS):

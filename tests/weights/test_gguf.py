@@ -92,6 +92,13 @@ def test_another_architecture_is_refused_by_name(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+def test_a_file_that_claims_countless_tensors_is_refused(tmp_path):
+    write_gguf(path := tmp_path / "a.gguf", random_rwkv("7"))
+    path.write_bytes(path.read_bytes()[:8] + (10**9).to_bytes(8, "little") + path.read_bytes()[16:])
+    with pytest.raises(runner.ModelError, match="over the limit of 20,000 tensors"):
+        open_rwkv(path)
+
+
 def test_a_damaged_file_is_refused_or_loads(tmp_path):
     write_gguf(
         tmp_path / "a.gguf", tiny_weights(layers=1, vocabulary=264), Kind.Q8_0, pieces=PIECES
