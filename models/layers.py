@@ -62,6 +62,7 @@ class Linear(Layer):
         exact: bool = False,
     ) -> None:
         super().__init__(backend)
+        self.exact = exact
         self.projection = Projection(backend.pack(weight, exact), self._optional(bias), activation)
 
     def __call__(
@@ -75,6 +76,7 @@ class SparseLinear(Linear):
 
     def __init__(self, layer: Linear) -> None:
         Layer.__init__(self, layer.backend)
+        self.exact = layer.exact
         matrix = self.backend.for_sparse_inputs(layer.projection.matrix)
         self.projection = layer.projection._replace(matrix=matrix)
 

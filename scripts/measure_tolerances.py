@@ -20,6 +20,7 @@ from runner.backends.accelerate import Accelerate
 from runner.diagnostics.compare import comparison
 from runner.diagnostics.compare.findings import explain
 from runner.diagnostics.compare.rwkv import Prompt, RwkvWorkload
+from runner.diagnostics.compare.tolerances import GAIN_SHARE
 from runner.diagnostics.compare.trace import OPERATIONS
 from runner.diagnostics.compare.whisper import WhisperWorkload
 from runner.diagnostics.targets import Target
@@ -110,6 +111,9 @@ def summary(verdicts):
     alone = [(own, site) for each in verdicts for site, own in each.record.alone.items()]
     worst = {
         "alone": [each.error for each, _ in alone],
+        "of its tolerance": [
+            max(each.error, abs(each.gain - 1) / GAIN_SHARE) / each.allowed for each, _ in alone
+        ],
         "gain off": [abs(each.gain - 1) for each, _ in alone],
         "module": [error for each in verdicts for error in each.modules.values()],
         "rescaling": [max(ratio, 1 / ratio) for ratio in ratios],

@@ -44,6 +44,7 @@ def setup_of(backend: Backend, family: str) -> dict[str, Any]:
         "backend": backend.name,
         "precision": backend.precision,
         "arithmetic": backend.arithmetic(family) + " in TF32" * tf32,
+        "products": str(backend.dtype).removeprefix("mlx.core."),
         "device": backend.find_device(),
         "threads": backend.threads,
         "tf32": "on" if tf32 else "off",

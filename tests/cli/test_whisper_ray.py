@@ -1,6 +1,7 @@
 """`--ray`, on a real Ray started for the test."""
 
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -50,13 +51,14 @@ import os, sys
 from unittest.mock import patch
 
 os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+os.environ["RAY_TMPDIR"] = sys.argv[1]
 from ray._private.node import Node
 from ray.cluster_utils import Cluster
 
 node = {"num_cpus": 1, "resources": {"TPU": 0}, "object_store_memory": 100 << 20}
 checks = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
 with patch.object(Node, "start_api_server"):
-    head = node | {"include_dashboard": False, "_system_config": checks, "temp_dir": sys.argv[1]}
+    head = node | {"include_dashboard": False, "_system_config": checks}
     cluster = Cluster(initialize_head=True, head_node_args=head)
     second = cluster.add_node(**node)
 print(cluster.address, second.all_processes["raylet"][0].process.pid, flush=True)
@@ -147,6 +149,7 @@ def test_two_nodes_give_a_local_runs_files_though_one_is_lost(
         shutil.copy(speech_fixtures / "long/two-chapters.flac", f"in/{name}.flac")
     arguments = "in", HELLO, "--batch-size", 1, "-f", "jsonl", "--output-dir"
     assert cli("whisper", "--model", whisper_tiny, *arguments, "here").code == 0
+    on_ray.environment.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as logs,

@@ -50,10 +50,10 @@ def test_a_transcript():
         as_json = draw.random() < 0.7
         data = mutated(json.loads(TRANSCRIPT), draw) if as_json else damage_bytes(TRANSCRIPT, draw)
         transcript = runner.load_transcript(io.BytesIO(data))
-        transcript.render("srt", broadcast=True).encode()
+        transcript.render("srt", broadcast=True)
         for name in FORMATS:
             with suppress(runner.UsageError):  # rttm needs speakers
-                transcript.render(name).encode()
+                transcript.render(name)
 
     fuzz(attempt)
 

@@ -12,7 +12,7 @@ from runner.diagnostics.compare.baseline import Baseline, Case
 from runner.diagnostics.compare.fingerprints import Weights, weights_of
 from runner.diagnostics.compare.record import Record
 from runner.diagnostics.compare.tape import Tape
-from runner.diagnostics.compare.tolerances import Tolerance, default_tolerance, tolerance_alone
+from runner.diagnostics.compare.tolerances import Tolerance, default_tolerance
 from runner.diagnostics.compare.verdict import Verdict, judge
 from runner.diagnostics.compare.workload import WHOLE, Workload, record
 from runner.diagnostics.isolation import isolated
@@ -76,10 +76,7 @@ def compare(
             if reference:
                 known = against.cases if against else {}
                 result.runs.append(
-                    [
-                        _verdict(*each, cases, known, weights, tolerance, tape)
-                        for each in run.items()
-                    ]
+                    [_verdict(*each, cases, known, weights, tolerance) for each in run.items()]
                 )
                 sound = all(each.passed or each.unknown for each in result.runs[-1])
             elif sound := not any(each.failure for each in run.values()):
@@ -122,7 +119,6 @@ def _verdict(
     known: Mapping[str, Case],
     weights: Weights,
     tolerance: float | None,
-    tape: Tape | None,
 ) -> Verdict:
     """`known` are all of a baseline's cases, and `cases` those with this run's inputs."""
     if (case := cases.get(name)) is None:
@@ -130,8 +126,7 @@ def _verdict(
     if tolerance is not None:
         return judge(name, own, case.record, Tolerance(tolerance, tolerance), tolerance)
     allowed = default_tolerance((case.record, own), (case.weights, weights))
-    alone = tolerance_alone(tape.setup, own.setup) if tape and tape.setup else None
-    return judge(name, own, case.record, allowed, alone)
+    return judge(name, own, case.record, allowed)
 
 
 def _account_for_failures(result: Comparison, failed: Sequence[dict[str, Record]]) -> None:

@@ -76,7 +76,7 @@ def _explain_module(site: Site, verdict: Verdict) -> str:
     if site not in verdict.modules:
         return f"It failed at {place}"
     if verdict.exceeds_alone(site):
-        error, gain = verdict.record.alone[site]
+        error, gain, _ = verdict.record.alone[site]
         how = f"error {figure(error)} and gain {gain:.2f}, on the reference's input"
     elif verdict.exceeds_in_turn(site):
         how = f"error {figure(verdict.modules[site])}"

@@ -56,6 +56,7 @@ class Alone(NamedTuple):
 
     error: float
     gain: float  # rounding leaves it at 1, since its errors cancel
+    allowed: float  # of an error
 
 
 @dataclass(eq=False)
@@ -73,7 +74,6 @@ class Record:
     splits: list[Split] = field(default_factory=list)
     traced_error: float = 0.0  # of the logits, with the graphs not compiled
     compiled_error: float = 0.0  # between those and its usual logits
-    products: str = "float32"  # the type that they are rounded to
     alone: dict[Site, Alone] = field(default_factory=dict)
     failure: str | None = None
     failed_at: Site | None = None

@@ -72,7 +72,6 @@ class Recorder:
         self._spell = spell
         for record in self.records.values():
             record.vocabulary = vocabulary
-            record.products = str(self._backend.dtype).removeprefix("mlx.core.")
         for reference in self._references.values():
             if reference.vocabulary != vocabulary:
                 raise BackendError(
@@ -154,7 +153,7 @@ class Recorder:
         tape, self._tape, record = self._tape, None, self.records[case]
         if tape is None or (tape.setup and same_arithmetic(tape.setup, record.setup)):
             return
-        playback = Playback(tape)
+        playback = Playback(tape, record.setup)
         self.tracer.observe = playback if tape.setup else tape.write
         self.tracer.begin_pass()
         try:

@@ -171,7 +171,7 @@ def _fields(verdict: Verdict) -> dict[str, Any]:
         "status": verdict.status,
         "passed": verdict.passed,
         "failure": verdict.record.failure,
-        "tolerance": tolerance and tolerance._asdict() | {"alone": verdict.tolerance_alone},
+        "tolerance": tolerance and tolerance._asdict(),
         "tokens_agree": _tokens_agree([verdict]),
         "first_difference": asdict(split) if split else None,
         "logit_error": _finite(verdict.logit_error),

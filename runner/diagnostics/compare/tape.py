@@ -13,6 +13,7 @@ import numpy as np
 
 from runner.diagnostics.compare.record import Alone, digest
 from runner.diagnostics.compare.sketch import Floats, least_own_scale
+from runner.diagnostics.compare.tolerances import tolerance_alone
 from runner.diagnostics.compare.trace import Output, Site
 from runner.errors import OutputError
 
@@ -36,13 +37,15 @@ class Tape:
 class Playback:
     """An observer. A site's rows come in the same order, however a backend cuts them up."""
 
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
+    def __init__(self, tape: Tape, setup: dict[str, Any]) -> None:
+        self._tape, self._setups = tape, (tape.setup or {}, setup)
+        self._allowed: dict[Site, float] = {}
         self._sums: defaultdict[Site, Any] = defaultdict(lambda: np.zeros(5))
 
     def __call__(self, site: Site, output: Output) -> Floats | None:
         if not (path := self._tape.path(site)).exists():
             return None
+        self._allowed[site] = tolerance_alone(*self._setups, site.operation, output.quantized)
         values, offset = output.values, 4 * int(self._sums[site][0])
         expected = np.fromfile(path, np.float32, values.size, offset=offset).reshape(values.shape)
         with np.errstate(all="ignore"):
@@ -56,5 +59,5 @@ class Playback:
         for site, (count, *sums) in self._sums.items():
             whole, own, squares, along = np.nan_to_num(np.array(sums) / count, nan=np.inf).tolist()
             scale = max(own, least_own_scale(whole**0.5) ** 2)
-            found[site] = Alone((squares / scale) ** 0.5, 1 + along / scale)
+            found[site] = Alone((squares / scale) ** 0.5, 1 + along / scale, self._allowed[site])
         return found

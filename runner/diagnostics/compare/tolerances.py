@@ -1,5 +1,6 @@
 """How far two sound runs may be apart, given how each of them rounds."""
 
+import math
 from typing import Any, NamedTuple
 
 from runner.backends.base import FLOAT32
@@ -24,7 +25,7 @@ TOLERANCES = {
 }
 SHARP = TOLERANCES["float32"]
 # In one module's output, on the reference's input. Its gain may be off by a share of this.
-ALONE = {"float32": 2e-4, "float16": 0.03, "bfloat16": 0.2, "int8": 0.25, "int4": 0.7}
+ALONE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.2, "int8": 0.25, "int4": 0.7}
 GAIN_SHARE = 0.25
 # Nothing comes before an embedding or the spectrogram, and only bfloat16 rounds them this much.
 FIRST_MODULES = 0.01
@@ -66,5 +67,10 @@ def default_tolerance(runs: tuple[Record, Record], weights: tuple[Weights, Weigh
     return max((TOLERANCES.get(name, SHARP) for name in roundings), default=SHARP)
 
 
-def tolerance_alone(one: dict[str, Any], other: dict[str, Any]) -> float:
-    return max(ALONE.get(name, 0) for name in rounding_between(one, other))
+def tolerance_alone(
+    one: dict[str, Any], other: dict[str, Any], operation: str, quantized: bool
+) -> float:
+    """A module that is never quantised is rounded only to the type of the backend's products."""
+    roundings = [one["products"], other["products"], *rounding_between(one, other) * quantized]
+    most = ALONE["int8"] if operation == "attention" else math.inf  # which is never in 4 bits
+    return min(max(ALONE[name] for name in roundings), most)

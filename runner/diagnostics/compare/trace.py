@@ -45,6 +45,7 @@ class Site(NamedTuple):
 class Output(NamedTuple):
     values: Floats  # (batch, time, width); several outputs are side by side
     added: Any  # the part of them that the module only added on: a residual and a bias, or 0
+    quantized: bool = False  # whether int8 and int4 may round it further
 
 
 # Returns other values to go on with, or None.
@@ -60,6 +61,7 @@ class Tracer:
         self.compiles = backend.compile(mx.negative) is not mx.negative
         self._backend = backend
         self._owners: dict[Matrix, str] = {}  # the path of the module that holds each
+        self._exact: set[Matrix] = set()  # those that are never quantised
         self._norms: dict[int, str] = {}  # the same for a layer norm, by its weight's identity
         self._uses: Counter[tuple[str, str]] = Counter()
 
@@ -67,6 +69,8 @@ class Tracer:
         for path, module in network.named_modules():  # type: ignore[no-untyped-call]
             if "projection" in module:
                 self._owners[module.projection.matrix] = path
+                if getattr(module, "exact", True):
+                    self._exact.add(module.projection.matrix)
             elif isinstance(module, LayerNorm) and module.weight is not None:
                 self._norms[id(module.weight)] = path
         return network.rebound(lambda path: cast(Backend, _Tap(self._backend, self, path)))
@@ -89,7 +93,9 @@ class Tracer:
                 return self._show_linear(result, *arguments[1:], **keywords)
             output = result[0] if operation in _STATEFUL else result
             several = isinstance(output, list)
-            shown = self._show(path, operation, output if several else [output])
+            shown = self._show(
+                path, operation, output if several else [output], 0, operation == "attention"
+            )
             output = shown if several else shown[0]
             return (output, *result[1:]) if operation in _STATEFUL else output
         except Exception:
@@ -107,17 +113,25 @@ class Tracer:
     ) -> mx.array:
         bias = projection.bias if gate is None and projection.activation == "none" else None
         added = sum(self._on_host(part) for part in (bias, residual) if part is not None)
-        return self._show(self._owners[projection.matrix], "linear", [y], added)[0]
+        return self._show(
+            self._owners[projection.matrix],
+            "linear",
+            [y],
+            added,
+            projection.matrix not in self._exact,
+        )[0]
 
     def _show(
-        self, module: str, operation: str, outputs: Sequence[mx.array], added: Any = 0
+        self, module: str, operation: str, outputs: Sequence[mx.array], added: Any, quantized: bool
     ) -> Sequence[mx.array]:
         parts = list(map(self._on_host, outputs))
         values = np.concatenate(parts, axis=-1) if len(parts) > 1 else parts[0]
         self._uses[module, operation] += 1
         if (use := self._uses[module, operation]) > 1:
             operation = f"{operation} {use}"
-        other = self.observe(Site(self.stage(), module, operation), Output(values, added))
+        other = self.observe(
+            Site(self.stage(), module, operation), Output(values, added, quantized)
+        )
         if other is None:
             return outputs
         with self._backend.active():

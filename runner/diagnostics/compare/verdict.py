@@ -23,7 +23,7 @@ class Verdict:
     reference: Record | None = None
     unknown: str | None = None  # "new" or "changed", if the baseline has no such case
     tolerance: Tolerance | None = None
-    tolerance_alone: float | None = None  # for `record.alone`
+    tolerance_alone: float | None = None  # in place of each module's own
     # The rest is missing if the run was cut short.
     tokens: int | None = None  # the reference's, all of which were fed to it
     logit_error: float | None = None  # at the worst step
@@ -36,8 +36,9 @@ class Verdict:
         return self.exceeds_alone(site) or self.exceeds_in_turn(site) or site in self.rescaled
 
     def exceeds_alone(self, site: Site) -> bool:
-        allowed, (error, gain) = self.tolerance_alone, self.record.alone.get(site, (0, 1))
-        return allowed is not None and max(error, abs(gain - 1) / tolerances.GAIN_SHARE) > allowed
+        error, gain, allowed = self.record.alone.get(site, (0, 1, 0))
+        allowed = allowed if self.tolerance_alone is None else self.tolerance_alone
+        return max(error, abs(gain - 1) / tolerances.GAIN_SHARE) > allowed
 
     def exceeds_in_turn(self, site: Site) -> bool:
         if self.tolerance is None:
@@ -71,7 +72,7 @@ class Verdict:
         if self.tolerance is None or self.logit_error is None:
             return False
         record = self.record
-        own = TOLERANCES[record.products].logits
+        own = TOLERANCES[record.setup["products"]].logits
         apart = record.compiled_error > own
         return (apart or self.logit_error > self.tolerance.logits) and (
             record.traced_error <= self.tolerance.logits
@@ -120,7 +121,7 @@ class Verdict:
 
 
 def judge(
-    case: str, record: Record, reference: Record, tolerance: Tolerance, alone: float | None
+    case: str, record: Record, reference: Record, tolerance: Tolerance, alone: float | None = None
 ) -> Verdict:
     if record.failure and not record.modules:
         return Verdict(case, record, reference, tolerance=tolerance)
@@ -139,7 +140,7 @@ def judge(
         record,
         reference,
         tolerance=tolerance,
-        tolerance_alone=alone if record.alone else None,
+        tolerance_alone=alone,
         tokens=len(own),
         logit_error=float(logits.errors(own, expected).max(initial=0)),
         kl_mean=float(divergences.sum() / max(len(own), 1)),
