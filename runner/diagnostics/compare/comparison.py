@@ -126,7 +126,8 @@ def _verdict(
     if tolerance is not None:
         return judge(name, own, case.record, Tolerance(tolerance, tolerance), tolerance)
     allowed = default_tolerance((case.record, own), (case.weights, weights))
-    return judge(name, own, case.record, allowed)
+    pooled = "products" in case.record.setup  # version 1 goes by the worst
+    return judge(name, own, case.record, allowed, pooled=pooled)
 
 
 def _account_for_failures(result: Comparison, failed: Sequence[dict[str, Record]]) -> None:

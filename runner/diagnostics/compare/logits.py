@@ -50,6 +50,12 @@ def errors(steps: Steps, expected: Steps) -> NDArray[np.float64]:
     return relative_error(steps["sums"], expected["sums"], expected["scale"])
 
 
+def pooled(errors: NDArray[np.float64]) -> float:
+    """Their root mean square, or a tenth of the worst. The odd step magnifies any rounding."""
+    mean = np.sqrt(np.square(errors).sum() / max(len(errors), 1))
+    return float(max(mean, errors.max(initial=0) / 10))
+
+
 def divergences(steps: Steps, expected: Steps) -> NDArray[np.float64]:
     """Each step's KL divergence from the reference, in nats, with the rest as one outcome."""
     with np.errstate(all="ignore"):

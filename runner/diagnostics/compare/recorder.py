@@ -140,9 +140,11 @@ class Recorder:
             record, row.sequence.steps = self.records[row.case], steps
             if self._backend.device == mx.gpu:  # where a row's bits depend on its batch
                 self.note_given(row.case, batch)
-            record.compiled_error = _worst(steps, plain, record.compiled_error)
+            apart = summaries.pooled(summaries.errors(steps, plain))
+            record.compiled_error = max(record.compiled_error, apart)
             if row.expected is not None:
-                record.traced_error = _worst(plain, row.expected, record.traced_error)
+                worst = summaries.errors(plain, row.expected).max(initial=record.traced_error)
+                record.traced_error = float(worst)
             if row.divergence is not None:
                 record.splits.append(self._split(row, row.divergence, at_divergence.get(row)))
 
@@ -210,10 +212,6 @@ class Recorder:
         return Split(
             row.label, index, *ids, *texts, margin, near_tie and bool(explained), bool(explained)
         )
-
-
-def _worst(steps: Steps, expected: Steps, so_far: float) -> float:
-    return float(summaries.errors(steps, expected).max(initial=so_far))
 
 
 def _summarise(

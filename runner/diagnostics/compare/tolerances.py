@@ -11,7 +11,7 @@ from runner.diagnostics.compare.record import Record
 class Tolerance(NamedTuple):
     """Relative errors. Whisper's late encoder blocks magnify rounding that the logits never see."""
 
-    logits: float  # at any step
+    logits: float  # over all steps
     modules: float  # in any one's output, with all the rounding before it
 
 
@@ -32,6 +32,7 @@ FIRST_MODULES = 0.01
 # Whatever the tolerance: nats, which logits that know nothing exceed; and the factor by which what
 # a module gives may shrink or grow, which zeros exceed.
 MAX_MEAN_KL, MAX_RESCALING = 1.0, 3.0
+LEAST_KL_TOKENS = 16  # the mean of fewer says little
 # Seconds by which the middle one of the words' times may move.
 SHARP_WORD_SHIFT_S, WORD_SHIFT_S = 0.01, 0.1
 

@@ -26,7 +26,7 @@ class Verdict:
     tolerance_alone: float | None = None  # in place of each module's own
     # The rest is missing if the run was cut short.
     tokens: int | None = None  # the reference's, all of which were fed to it
-    logit_error: float | None = None  # at the worst step
+    logit_error: float | None = None  # at the worst step, or `pooled`
     kl_mean: float | None = None
     kl_max: float | None = None
     modules: dict[Site, float] = field(default_factory=dict)  # errors, in the order of running
@@ -52,9 +52,8 @@ class Verdict:
     def logits_differ(self) -> bool:
         if self.tolerance is None or self.logit_error is None:
             return False
-        return (
-            self.logit_error > self.tolerance.logits or (self.kl_mean or 0) > tolerances.MAX_MEAN_KL
-        )
+        divergence = (self.kl_mean or 0) * ((self.tokens or 0) >= tolerances.LEAST_KL_TOKENS)
+        return self.logit_error > self.tolerance.logits or divergence > tolerances.MAX_MEAN_KL
 
     @cached_property
     def culprit(self) -> Site | None:
@@ -72,11 +71,8 @@ class Verdict:
         if self.tolerance is None or self.logit_error is None:
             return False
         record = self.record
-        own = TOLERANCES[record.setup["products"]].logits
-        apart = record.compiled_error > own
-        return (apart or self.logit_error > self.tolerance.logits) and (
-            record.traced_error <= self.tolerance.logits
-        )
+        apart = record.compiled_error > TOLERANCES[record.setup["products"]].logits
+        return apart or record.traced_error <= self.tolerance.logits < self.logit_error
 
     @property
     def text_differs(self) -> bool:
@@ -121,7 +117,12 @@ class Verdict:
 
 
 def judge(
-    case: str, record: Record, reference: Record, tolerance: Tolerance, alone: float | None = None
+    case: str,
+    record: Record,
+    reference: Record,
+    tolerance: Tolerance,
+    alone: float | None = None,
+    pooled: bool = False,
 ) -> Verdict:
     if record.failure and not record.modules:
         return Verdict(case, record, reference, tolerance=tolerance)
@@ -129,7 +130,7 @@ def judge(
         np.concatenate([np.zeros(0, logits.STEP), *(sequence.steps for sequence in each.sequences)])
         for each in (record, reference)
     )
-    divergences = logits.divergences(own, expected)
+    errors, divergences = logits.errors(own, expected), logits.divergences(own, expected)
     pairs = {
         s: (k, reference.modules[s]) for s, k in record.modules.items() if s in reference.modules
     }
@@ -142,7 +143,7 @@ def judge(
         tolerance=tolerance,
         tolerance_alone=alone,
         tokens=len(own),
-        logit_error=float(logits.errors(own, expected).max(initial=0)),
+        logit_error=logits.pooled(errors) if pooled else float(errors.max(initial=0)),
         kl_mean=float(divergences.sum() / max(len(own), 1)),
         kl_max=float(divergences.max(initial=0)),
         modules={site: ours.error(theirs) for site, (ours, theirs) in pairs.items()},
