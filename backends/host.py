@@ -16,6 +16,7 @@ from runner.errors import UsageError
 
 MAX_THREADS = 1024
 _CGROUP = Path("/sys/fs/cgroup")
+_BLAS_BUFFER_BYTES = 40 << 20
 
 
 def _words(path: Path) -> list[str]:
@@ -79,7 +80,11 @@ def limit_apple_blas(threads: int | None) -> None:
 @cache
 def _blas() -> Any:
     """The controller of NumPy's BLAS threads."""
-    import numpy  # noqa: F401  (only a loaded library can be found)
+    import numpy as np  # only a loaded library can be found
+
+    if memory_cap():  # OpenBLAS crashes if it cannot have its buffer, so it takes it now or never
+        np.empty(_BLAS_BUFFER_BYTES, np.uint8)
+        np.dot(*np.ones((2, 256, 256), np.float32))
 
     before = set(os.environ)
     from threadpoolctl import ThreadpoolController

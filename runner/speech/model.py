@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache, partial
 from itertools import product
 
 from runner.backends.base import Backend
-from runner.backends.host import usable_cores
+from runner.backends.host import memory_cap, usable_cores
 from runner.engine.timestamps import TextOnlyRules, TimestampRules
 from runner.errors import RunnerWarning, UsageError
 from runner.loading import prepare
@@ -66,8 +66,11 @@ class WhisperModel:
 
     @property
     def reads_ahead(self) -> bool:
-        """Whether audio is read beside the model. Read in between, it would leave cores idle."""
-        return usable_cores() > 1
+        """Whether audio is read beside the model. Read in between, it would leave cores idle.
+
+        Under a cap on memory it is not, since each thread takes a stack and a BLAS buffer.
+        """
+        return usable_cores() > 1 and not memory_cap()
 
     @property
     def default_batch_size(self) -> int:
