@@ -108,9 +108,9 @@ def is_misplaced(
     runs = [words[at:cut] for at in range(cut)] + [
         words[cut : at + 1] for at in range(cut, len(words))
     ]
-    return any(
+    return is_covered(part, found) and any(
         "".join(_words("".join(word.text for word in run))) == letters
-        and window.speech_in(run[0].start, run[-1].end) < part.speech_in() / 2
+        and window.speech_in(run[0].start, run[-1].end) < part.speech_in() / 3
         for run in runs
     )
 

@@ -52,10 +52,15 @@ def test_a_phrase_that_the_model_passed_over_is_decoded_again_alone(model, misse
 
 @pytest.mark.filterwarnings("ignore:.*gave no text")
 def test_words_that_were_only_timed_late_are_not_written_twice(model):
-    late = 0, LINE, 4.4, 9.6, " yes", 11.2, 11.2, OTHER, 15.4
-    answering(model, lambda call: late if seconds(call) > 12 else (0, " Yes.", 4.4))
-    assert texts(model.transcribe(phrases(3))) == [LINE, " yes", OTHER]
+    late = 0, OTHER, 4.4, 9.6, LINE, 11.2, 11.2, OTHER, 15.4
+    answering(model, lambda call: late if seconds(call) > 12 else (0, LINE.upper(), 4.4))
+    assert texts(model.transcribe(phrases(3))) == [OTHER, LINE, OTHER]
     assert model.windows > 1
+
+
+def test_a_phrase_that_the_model_only_ever_writes_once_still_comes_each_time(model):
+    model.say(0, LINE, 4.4)
+    assert texts(model.transcribe(phrases(5))) == [LINE] * 5
 
 
 def test_speech_after_an_early_end_is_decoded_with_the_same_prompt(model):
