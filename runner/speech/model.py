@@ -68,9 +68,11 @@ class WhisperModel:
     def reads_ahead(self) -> bool:
         """Whether audio is read beside the model. Read in between, it would leave cores idle.
 
-        Under a cap on memory it is not, since each thread takes a stack and a BLAS buffer.
+        That gains nothing if the model keeps both of two cores busy. Under a cap on memory it is
+        not done either, since each thread takes a stack and a BLAS buffer.
         """
-        return usable_cores() > 1 and not memory_cap()
+        busy = 1 if self.backend.runs_ahead else self.backend.threads
+        return usable_cores() > min(busy, 2) and not memory_cap()
 
     @property
     def default_batch_size(self) -> int:
