@@ -47,7 +47,8 @@ test-all: $(VENV)/.dev install
 # The tests of audio, the Hub and the commands are those that a dependency's release can break.
 test-newest: $(VENV)/.dev install
 	scripts/check_versions.sh newest $(VENV)/build $(PYTEST_FLAGS) \
-		-m "not slow" -k "audio or hub or cli"
+		-m "not slow" tests/runner/audio tests/weights/test_hub.py tests/cli/test_main.py \
+		tests/cli/test_rwkv.py tests/cli/test_whisper.py tests/cli/test_serve.py
 
 test-oldest: $(VENV)/.dev install
 	scripts/check_versions.sh oldest $(VENV)/build $(PYTEST_FLAGS) -m "not slow"

@@ -304,6 +304,7 @@ def test_the_work_goes_on_when_stderr_is_closed(closed):
     assert written("out") == {"a.txt": said(1)}
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_an_hour_of_piped_audio(cli, scripted):
     scripted.faults[1] = gc.collect  # Python's free lists would fill for the first 2,000 windows
 

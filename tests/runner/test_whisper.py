@@ -86,6 +86,7 @@ def test_every_backend_gives_openais_tokens_scores_and_word_times(backend_name, 
     assert segment.words[0].probability == pytest.approx(0.51495, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_every_backend_takes_float64_audio_with_beams_and_words(backend_name, whisper_tiny):
     whisper = runner.load_whisper(whisper_tiny, backend=backend_name)
     transcription = whisper.transcribe(read().astype(float), beam_size=2, word_timestamps=True)

@@ -113,6 +113,7 @@ def test_verbose_json_has_the_commands_segments_and_words(server, command):
         *(pytest.param(s, marks=pytest.mark.slow) for s in ("verbose_json", "text", "srt", "vtt")),
     ],
 )
+@pytest.mark.slow
 def test_a_translation_is_the_commands(server, command, style, speech_fixtures):
     path = speech_fixtures / "languages/de.flac"
     reply = server.client.audio.translations.create(

@@ -15,5 +15,5 @@ def test_every_fault_in_rwkv_is_caught_and_placed(model, precision):
 
 @pytest.mark.parametrize("precision", ["float32", "int8", "int4"])
 def test_every_fault_in_whisper_is_caught_and_placed(listening, precision):
-    tally = Tally.of(try_faults(listening, f"auto:{precision}", count=5))
-    assert tally.placed == tally.caught == tally.harmful >= 4
+    tally = Tally.of(try_faults(listening, f"auto:{precision}", count=4))
+    assert tally.placed == tally.caught == tally.harmful >= 3

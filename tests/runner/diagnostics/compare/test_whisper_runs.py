@@ -64,11 +64,13 @@ def test_quantised_runs_pass_against_float32(hello, reference):
 
 
 @pytest.mark.parametrize("module", ["encoder.blocks.2.attn.out", "decoder.blocks.1.cross_attn.key"])
+@pytest.mark.slow
 def test_a_transposed_weight_is_placed(module, hello, planted):
     verdict = planted(pack=altering_weight(hello, module, np.transpose))
     assert (verdict.status, verdict.culprit) == ("different", ("prefill", module, "linear"))
 
 
+@pytest.mark.slow
 def test_an_ignored_convolution_stride_is_placed(planted):
     def conv1d(self, x, projection, stride, residual=None):
         x = x[:, : x.shape[1] // stride]
@@ -78,11 +80,13 @@ def test_an_ignored_convolution_stride_is_placed(planted):
     assert verdict.culprit == ("prefill", "encoder.conv2", "conv1d")
 
 
+@pytest.mark.slow
 def test_a_nan_is_placed(hello, planted):
     verdict = planted(pack=altering_weight(hello, "decoder.blocks.2.mlp2", with_nan))
     assert (verdict.status, verdict.culprit.module) == ("failed", "decoder.blocks.2.mlp2")
 
 
+@pytest.mark.slow
 def test_an_error_only_in_one_token_decoding_is_placed(planted):
     def cached_attention(self, queries, keys, *others):
         return FAST.cached_attention(self, keys if keys.shape[1] == 1 else queries, keys, *others)
