@@ -109,8 +109,13 @@ def test_a_call_comes_whole_and_in_short_segments_whatever_the_prompt(base, fiel
     truth = " ".join(line.split(maxsplit=5)[5] for line in lines)
     prompt = truth if prompt == "its own text" else prompt
     segments = list(base.transcribe(field / "call.flac", initial_prompt=prompt))
-    assert word_errors(truth, "".join(each.text for each in segments)) <= 0.16 * len(truth.split())
     assert max(each.end - each.start for each in segments) < 8
+    # The bound is a rate after OpenAI's normaliser, which writes contractions out.
+    wanted, found = (
+        text.replace("n't", " not").replace("'m", " am")
+        for text in (truth, "".join(each.text for each in segments))
+    )
+    assert word_errors(wanted, found) <= 0.16 * len(wanted.split())
 
 
 @pytest.mark.slow
