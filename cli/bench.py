@@ -11,6 +11,7 @@ import runner
 from runner.audio import AudioOptions
 from runner.cli import options, rwkv, terminal, whisper
 from runner.cli.compare import DIFFERENT, recordings
+from runner.diagnostics import target_name
 from runner.diagnostics.tables import table
 from runner.errors import BackendError, UsageError
 from runner.speech.options import MAX_BATCH_SIZE
@@ -138,18 +139,13 @@ def _take_settings(context: click.Context, values: dict[str, Any]) -> dict[str, 
         return settings
     if baseline["family"] != context.command.name:
         raise UsageError(f"the baseline is for `runner bench {baseline['family']:.20}`")
-    left_out = {
-        each.name: each
-        for each in context.command.params
-        if context.get_parameter_source(each.name or "")
-        is not click.core.ParameterSource.COMMANDLINE
-    }
+    left_out = options.left_out(context)
     for name in left_out.keys() & baseline["work"].keys() & {"model", *_SIZES}:
         values[name] = left_out[name].type_cast_value(context, str(baseline["work"][name]))
     if left_out.keys() >= {"backends", "precision"} and settings["backend"] == "auto":
         present = {status.name for status in runner.list_backends() if status.available}
         results = (each for each in baseline["backends"] if each["backend"] in present)
-        settings["backends"] = ",".join(f"{r['backend']}:{r['precision']}" for r in results) or None
+        settings["backends"] = ",".join(map(target_name, results)) or None
     return settings
 
 
@@ -218,7 +214,7 @@ def _report(
 def _gates(results: list[dict[str, Any]]) -> list[str]:
     rows = [
         [
-            f"{result['backend']}:{result['precision']}",
+            target_name(result),
             _COLUMNS[name],
             f"{figure['slowdown']:+.0%}",
             f"{figure['noise']:.0%}",
@@ -237,7 +233,7 @@ def _text(results: list[dict[str, Any]]) -> list[str]:
         memory = f"{result['peak_memory_bytes'] / 1e6:,.0f}"
         if on_gpu := result["peak_gpu_memory_bytes"]:
             memory += f" (GPU {on_gpu / 1e6:,.0f})"
-        name, load = f"{result['backend']}:{result['precision']}", f"{result['load_s']:.2f}"
+        name, load = target_name(result), f"{result['load_s']:.2f}"
         rows.append([name, load, *(_figure(result[column]) for column in columns), memory])
     devices = (
         f"{each['backend']}: {each['device']}, threads {each['threads']}" for each in results

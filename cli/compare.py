@@ -236,9 +236,8 @@ def _recall(
     precision = case.record.setup["precision"]
     stored = baseline.shared | case.source | {"model": case.model}
     stored["precision"] = precision if precision in Backend.precisions else "auto"
-    for name in stored.keys() & {"precision", *values}:
-        if context.get_parameter_source(name) is not click.core.ParameterSource.COMMANDLINE:
-            (settings if name in settings else values)[name] = stored[name]
+    for name in stored.keys() & {"precision", *values} & options.left_out(context).keys():
+        (settings if name in settings else values)[name] = stored[name]
 
 
 def _compare(

@@ -78,6 +78,16 @@ def take(values: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: values.pop(name) for name in names if name in values}
 
 
+def left_out(context: click.Context) -> dict[str, click.Parameter]:
+    """By name, the command's parameters that are not on the command line."""
+    return {
+        name: each
+        for each in context.command.params
+        if (name := each.name)
+        and context.get_parameter_source(name) is not click.core.ParameterSource.COMMANDLINE
+    }
+
+
 class _Path(click.Path):
     """Left for the command to open. An empty one is more likely an unset variable than a wish."""
 

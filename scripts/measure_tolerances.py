@@ -85,9 +85,8 @@ def main():
     alarms = 0
     for model in given.model:
         verdicts = []
-        for (
-            item
-        ) in given.inputs:  # one at a time, since only a run's first is judged module by module
+        # One at a time, since only a run's first is judged module by module.
+        for item in given.inputs:
             workload = (
                 RwkvWorkload(model, [Prompt(item, item, {})])
                 if given.family == "rwkv"

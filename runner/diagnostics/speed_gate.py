@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from runner.diagnostics import target_name
 from runner.diagnostics.bench import spread
 from runner.errors import InputError
 from runner.files import atomic_write
@@ -42,9 +43,10 @@ def judged(measure: Measure, earlier: list[Result], max_slowdown: float) -> Resu
     result = measure()
     if result["failure"]:
         return result
-    same = (each for each in earlier if _name(each) == _name(result))
+    name = target_name(result)
+    same = (each for each in earlier if target_name(each) == name)
     if (baseline := next(same, None)) is None:
-        return result | {"gate": {"passed": None, "note": f"the baseline has no {_name(result)}"}}
+        return result | {"gate": {"passed": None, "note": f"the baseline has no {name}"}}
     if baseline["machine"] != result["machine"]:
         note = f"the baseline is from another machine ({baseline['machine']})"
         return result | {"gate": {"passed": None, "note": note}}
@@ -74,10 +76,6 @@ def _gate(result: Result, baseline: Result, max_slowdown: float) -> dict[str, An
 def _pooled(first: Result, more: Result) -> Result:
     figures = (name for name, value in more.items() if isinstance(value, dict))
     return more | {name: spread(first[name]["runs"] + more[name]["runs"]) for name in figures}
-
-
-def _name(result: Result) -> str:
-    return f"{result['backend']}:{result['precision']}"
 
 
 def save(path: str, family: str, work: dict[str, Any], results: list[Result]) -> None:

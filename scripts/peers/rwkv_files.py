@@ -27,10 +27,8 @@ def for_runner(size: str, folder: Path) -> Path:
             values = random.random(shape, np.float32)
             if len(shape) == 2:  # a matrix, scaled so that activations stay near 1
                 values = (values - 0.5) * (6 / SIZES[size][1]) ** 0.5
-            if name.endswith(
-                ("ln2.weight", "ln2.bias")
-            ):  # the channel mix's inputs: 1, give or take 1
-                values = np.ones(shape)
+            if name.endswith(("ln2.weight", "ln2.bias")):
+                values = np.ones(shape)  # the channel mix's inputs: 1, give or take 1
             elif name.endswith("ffn.key.weight"):  # and every key's mean 1.15 deviations below 0
                 values -= values.mean(axis=1, keepdims=True) + 0.7 / shape[1]
             tensors[name] = values.astype(ml_dtypes.bfloat16)

@@ -168,10 +168,8 @@ def _parse(document: Json, folder: Path) -> Baseline:
         whole = _case(document | {"source": {}}, folder)
         setup = whole.record.setup
         # It does not name its arithmetic. Any that rounded more than float32 does is gone.
-        if setup["backend"] == "cpu" or (setup["precision"], setup.get("tf32")) == (
-            "float32",
-            "off",
-        ):
+        plain = setup["precision"] == "float32" and setup.get("tf32") == "off"
+        if plain or setup["backend"] == "cpu":
             setup["arithmetic"] = FLOAT32
         return Baseline(family, {}, {WHOLE: whole}, version=1)
     cases = {_a(str, each["id"]): _case(each, folder) for each in _a(list, document["cases"])}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from runner.diagnostics import target_name
 from runner.diagnostics.compare.logits import STEP, Steps
 from runner.diagnostics.compare.sketch import Sketch
 from runner.diagnostics.compare.trace import Site
@@ -80,7 +81,7 @@ class Record:
 
     @property
     def name(self) -> str:
-        return f"{self.setup['backend']}:{self.setup['precision']}"
+        return target_name(self.setup)
 
 
 def digest(value: object) -> str:

@@ -74,19 +74,16 @@ def as_junit(result: Comparison) -> str:
     failures = sum(not verdict.passed for verdict in verdicts) - errors
     counts = {"tests": str(len(verdicts)), "failures": str(failures), "errors": str(errors)}
     root = ElementTree.Element("testsuites", counts)
-    title, group = (
-        f"runner compare {result.family} {result.model}",
-        f"runner.compare.{result.family}",
-    )
+    title = f"runner compare {result.family} {result.model}"
+    group = f"runner.compare.{result.family}"
     suite = ElementTree.SubElement(root, "testsuite", counts, name=title)
     several = len({verdict.case for verdict in verdicts}) > 1
     for verdict in verdicts:
         name = _name(verdict, several)
         case = ElementTree.SubElement(suite, "testcase", classname=group, name=name)
         properties = ElementTree.SubElement(case, "properties")
-        for key, value in (
-            {"case": verdict.case} | verdict.record.setup | verdict.record.speed
-        ).items():
+        facts = {"case": verdict.case} | verdict.record.setup | verdict.record.speed
+        for key, value in facts.items():
             ElementTree.SubElement(properties, "property", name=key, value=str(value))
         if not verdict.passed:
             lines = list(explain(verdict))
@@ -112,10 +109,9 @@ def _heading(result: Comparison) -> list[str]:
     ]
     devices = {}
     if records := _reference_records(result):
-        setups += [] if result.stored else [records[0].setup]
-        devices["baseline" if result.stored else records[0].setup["backend"]] = records[0].setup[
-            "device"
-        ]
+        first = records[0].setup
+        setups += [] if result.stored else [first]
+        devices["baseline" if result.stored else first["backend"]] = first["device"]
     devices |= {setup["backend"]: setup["device"] for setup in setups}
     return [
         f"{result.family} {result.model}",

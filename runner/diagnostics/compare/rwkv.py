@@ -36,9 +36,8 @@ class Prompt(NamedTuple):
     @classmethod
     def of(cls, label: str, stored: Json, given: dict[str, Any]) -> "Prompt":
         """From a baseline's input for it, and any options that are given again."""
-        if not isinstance(
-            text := stored.get("prompt"), str | list
-        ) or stored.keys() - given.keys() - {"prompt"}:
+        text, unknown = stored.get("prompt"), stored.keys() - given.keys() - {"prompt"}
+        if unknown or not isinstance(text, str | list):
             raise InputError(f"the baseline's case {label!r} has no prompt, or an unknown option")
         return cls(label, text, {name: stored.get(name) for name in given} | _set(given))
 
@@ -102,10 +101,8 @@ class RwkvWorkload:
         model = RwkvModel(checkpoint, backend, self.tokenizer, self.offline)
         recorder.begin(model.network.vocabulary, model.tokenizer.decode)
         state = None if self.load_state is None else model.checked(read_state(self.load_state))
-        run, size = (
-            _Run(model, recorder, state, self.batch_size),
-            1 if self.score else self.batch_size,
-        )
+        run = _Run(model, recorder, state, self.batch_size)
+        size = 1 if self.score else self.batch_size
         for first in range(0, len(self.prompts), size):
             prompts = self.prompts[first : first + size]
             cases = [WHOLE if self.whole else each.label for each in prompts]

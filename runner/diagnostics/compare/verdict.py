@@ -101,8 +101,10 @@ class Verdict:
 
     @property
     def status(self) -> str:
-        if self.record.failure or self.unknown:
-            return self.unknown if self.unknown and not self.record.failure else "failed"
+        if self.record.failure:
+            return "failed"
+        if self.unknown:
+            return self.unknown
         split = self.split
         findings = self.culprit, self.logits_differ, self.compiled_only, self.word_shift
         if any(findings) or self.text_unexplained or (split and not split.explained):
