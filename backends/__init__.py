@@ -41,9 +41,13 @@ def list_backends() -> list[BackendStatus]:
 def open_backend(
     name: str = "auto", precision: str = "auto", threads: int | None = None
 ) -> "Backend":
-    """The named backend, never another in its place; `auto` is the fastest one present."""
     if precision not in PRECISIONS:
         raise UsageError(f"unknown precision {precision!r}; choose from {', '.join(PRECISIONS)}")
+    return choose_backend(name)(precision, threads)
+
+
+def choose_backend(name: str) -> type["Backend"]:
+    """The named backend, never another in its place; `auto` is the fastest one present."""
     if name == "auto":
         name = _fastest()
     elif name not in BACKENDS:
@@ -51,7 +55,7 @@ def open_backend(
     elif reason := _status(name).reason:
         present = ", ".join(status.name for status in list_backends() if status.available)
         raise BackendError(f"backend {name} is missing: {reason}\nThis machine has: {present}.")
-    return _class(name)(precision, threads)
+    return _class(name)
 
 
 def _class(name: str) -> type["Backend"]:

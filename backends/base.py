@@ -67,6 +67,8 @@ class Backend(ABC):
     prefill_chunk_size: ClassVar[int] = 256
     # Rows in a batch past which it gains little, if the memory has room for that many.
     batch_rows: ClassVar[int] = 8
+    # Processes that read recordings for it, if it is faster than one interpreter can read them.
+    reader_processes: ClassVar[int] = 0
     _process_cache_limit: ClassVar[int] = 0  # MLX has one limit for the whole process
 
     def __init__(self, precision: str = "auto", threads: int | None = None) -> None:

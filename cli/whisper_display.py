@@ -25,7 +25,7 @@ class Display:
     def __init__(self, jobs: list[Job], quiet: bool, options: SpeechOptions) -> None:
         self._quiet = quiet
         self._live = options.live
-        self._start_s = float(options.start or 0)
+        self._start_s = options.start_s
         self._listening = ExitStack()
         self._wants_bar = terminal.shows_progress(quiet) and not options.live
         self._sizes = {job: _size(job) for job in jobs} if self._wants_bar else {}

@@ -15,7 +15,7 @@ from runner.errors import BackendError
 WORKSPACE_BYTES = 16 << 20
 _TYPES = {mx.float32: 0, mx.float16: 2, mx.bfloat16: 14}
 _COMPUTE_32F, _TRANSA, _TRANSPOSED, _MAX_WORKSPACE = 68, 3, 1, 1
-_EPILOGUE, _BIAS_POINTER, _ADD_BIAS = 7, 8, 4
+_EPILOGUE, _BIAS_POINTER, _ADD_BIAS, _GELU = 7, 8, 4, 32
 
 
 @cache
@@ -41,11 +41,11 @@ def _set(name: str, handle: c_void_p, attribute: int, value: Any) -> None:
     _call(f"{name}SetAttribute", handle, attribute, byref(value), c_size_t(ctypes.sizeof(value)))
 
 
-def _operation(bias: c_void_p | None) -> c_void_p:
+def _operation(work: Gemm, bias: c_void_p | None) -> c_void_p:
     operation = _create("MatmulDesc", _COMPUTE_32F, _TYPES[mx.float32])
     _set("MatmulDesc", operation, _TRANSA, c_int(_TRANSPOSED))
     if bias:
-        _set("MatmulDesc", operation, _EPILOGUE, c_int(_ADD_BIAS))
+        _set("MatmulDesc", operation, _EPILOGUE, c_int(_ADD_BIAS | _GELU * work.gelu))
         _set("MatmulDesc", operation, _BIAS_POINTER, bias)
     return operation
 
@@ -64,7 +64,7 @@ def _layouts(work: Gemm) -> list[c_void_p]:
 def _algorithm(work: Gemm) -> Any:
     preference, layouts = _shared("MatmulPreference"), _layouts(work)
     _set("MatmulPreference", preference, _MAX_WORKSPACE, c_size_t(WORKSPACE_BYTES))
-    operation = _operation(c_void_p(256) if work.biased else None)  # any aligned address
+    operation = _operation(work, c_void_p(256) if work.biased else None)  # any aligned address
     algorithm, found = (c_int64 * 12)(), c_int()
     problem = _shared(""), operation, *layouts, layouts[2]
     _call("MatmulAlgoGetHeuristic", *problem, preference, 1, algorithm, byref(found))
@@ -76,7 +76,7 @@ def gemm(work: Gemm, addresses: Sequence[int], stream: c_void_p) -> None:
     """The addresses are of x, the weights, any bias, any residual, the result, and a workspace."""
     weights_layout, x_layout, layout = _layouts(work)
     x, weights, *rest, workspace = map(c_void_p, addresses)
-    operation = _operation(rest.pop(0) if work.biased else None)
+    operation = _operation(work, rest.pop(0) if work.biased else None)
     _call(
         "Matmul",
         *(_shared(""), operation, byref(c_float(1)), weights, weights_layout, x, x_layout),

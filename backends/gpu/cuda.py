@@ -38,6 +38,7 @@ class Cuda(Gpu):
     max_queries = 448  # all of a decoder's
     max_expanding_rows = 0  # a replayed launch of their own costs the low ranks less
     batch_rows = 64
+    reader_processes = 14
 
     def __init__(self, precision: str = "auto", threads: int | None = None) -> None:
         # Or MLX raises once it has seen 800 different graphs, as a long-lived process will.
@@ -171,7 +172,8 @@ class Cuda(Gpu):
             return super().library_linear(x, projection._replace(matrix=matrix), gate, residual)
         shape = (*x.shape[:-1], matrix.outputs)
         dtype = self.dtype if residual is None and matrix.outputs < MIN_VOCABULARY else mx.float32
-        whole = activation == "none" and gate is None  # then cuBLAS does the epilogue too
+        gelu = activation == "gelu" and bias is not None and dtype != mx.float32
+        whole = (gelu or activation == "none") and gate is None  # then cuBLAS does the epilogue too
         biased, adds = whole and bias is not None, whole and residual is not None
         inputs = [x, matrix.arrays[0]]
         if whole and bias is not None:
@@ -181,9 +183,8 @@ class Cuda(Gpu):
             inputs.append(mx.broadcast_to(residual, shape).astype(dtype))
         sizes = count_rows(x), matrix.outputs, matrix.inputs
         outputs = [(shape, dtype), ((cublas.WORKSPACE_BYTES,), mx.uint8)]
-        y, _ = recorder.add(
-            recording.Gemm(*sizes, self.dtype, dtype, biased, adds), inputs, outputs
-        )
+        gemm = recording.Gemm(*sizes, self.dtype, dtype, biased, adds, whole and gelu)
+        y, _ = recorder.add(gemm, inputs, outputs)
         return (
             [y] if whole else self.run(linear.epilogue(y, 1.0, projection, gate, residual, dtype))
         )

@@ -44,6 +44,7 @@ class Gemm(NamedTuple):
     result: mx.Dtype
     biased: bool
     adds: bool  # a residual
+    gelu: bool  # after the bias. It is the tanh form, within 5e-4 of ours: float16's rounding at 1.
 
 
 class Call(NamedTuple):

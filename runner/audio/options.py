@@ -43,6 +43,14 @@ class AudioOptions:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
+    @property
+    def start_s(self) -> float:
+        return float(self.start or 0)
+
+    @property
+    def start_sample(self) -> int:
+        return round(self.start_s * SAMPLE_RATE)
+
 
 def _seconds(name: str, value: object) -> float | None:
     if value is None:

@@ -128,7 +128,7 @@ class Audio:
 
     def _blocks(self, read: "_Read") -> Generator[list[Block], None, None]:
         """A block for each stream at a time."""
-        start, end = float(self._options.start or 0), float(self._options.end or math.inf)
+        start, end = self._options.start_s, float(self._options.end or math.inf)
         notes = Notes(self.name, self._said, start, end)
         if self._options.track is None and len(read.decoder.tracks) > 1:
             notes.say(_other_tracks(read.decoder))

@@ -126,7 +126,7 @@ def _unrecorded(output: str) -> bool:
 def run_here(batch: Batch) -> None:
     """Jobs are begun in order, as many at once as fill the engine's batch."""
     settings = batch.settings
-    worker = Worker(settings.loading, settings.decoding, alone=len(batch.waiting) == 1)
+    worker = Worker(settings.loading, settings.decoding, recordings=len(batch.waiting))
     running: dict[Output, Transcriber] = {}
     try:
         while batch.waiting or running:

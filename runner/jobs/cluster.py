@@ -27,7 +27,7 @@ class RemoteWorker:
     def __init__(self, loading: dict[str, Any], decoding: dict[str, Any], folder: str) -> None:
         with suppress(OSError):  # relative paths mean what they mean to the user
             os.chdir(folder)
-        self._worker = Worker(loading, decoding, alone=True)
+        self._worker = Worker(loading, decoding, recordings=1)
         self._steps: Generator[Step, None, None] | None = None
         self._place: tuple[str, dict[str, Any]] | None = None
         # For good, since a thread that reads ahead may warn between two calls.

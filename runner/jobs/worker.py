@@ -17,30 +17,36 @@ if TYPE_CHECKING:
 Step = Update | Summary  # the summary comes last
 
 
-def load_scheduler(loading: dict[str, Any], options: SpeechOptions, alone: bool) -> "Scheduler":
+def load_scheduler(loading: dict[str, Any], options: SpeechOptions, recordings: int) -> "Scheduler":
+    from runner.backends import choose_backend
     from runner.speech.model import WhisperModel
+    from runner.speech.readers import start_readers
     from runner.speech.scheduler import Scheduler
     from runner.speech.speaker_models import speaker_models
 
+    backend = choose_backend(loading["backend"])
+    readers = start_readers(min(backend.reader_processes, recordings), options)
+    loading = loading | {"backend": backend.name}
     model = WhisperModel.load(**loading)
     if options.diarize:
         speaker_models(model, options)  # without them no recording can be done
-    return Scheduler.suited_to(model, options, alone)
+    return Scheduler.suited_to(model, options, recordings == 1, readers)
 
 
 class Worker:
     """Takes the arguments of `load_whisper` and the options of `transcribe`; loads on first use.
 
-    If `alone`, it is given one recording at a time.
+    It is given up to `recordings` at a time.
     """
 
-    def __init__(self, loading: dict[str, Any], decoding: dict[str, Any], alone: bool) -> None:
-        self._loading, self._options, self._alone = loading, SpeechOptions(**decoding), alone
+    def __init__(self, loading: dict[str, Any], decoding: dict[str, Any], recordings: int) -> None:
+        self._loading, self._options = loading, SpeechOptions(**decoding)
+        self._recordings = recordings
         self._scheduler: Scheduler | None = None
 
     def load(self) -> "Scheduler":
         if self._scheduler is None:
-            self._scheduler = load_scheduler(self._loading, self._options, self._alone)
+            self._scheduler = load_scheduler(self._loading, self._options, self._recordings)
         return self._scheduler
 
     def start(self, source: str, resume: dict[str, Any] | None) -> "Transcriber":

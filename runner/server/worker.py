@@ -105,7 +105,7 @@ class AudioJob(Job):
     @property
     def seconds(self) -> float:
         """Of the recording, that are done."""
-        return self.transcriber.position - float(self.options.start or 0) if self.transcriber else 0
+        return self.transcriber.position - self.options.start_s if self.transcriber else 0
 
     def collect(self, limits: Limits) -> None:
         if transcriber := self.transcriber:

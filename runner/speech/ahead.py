@@ -2,10 +2,13 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import closing
 from itertools import islice
 from typing import TypeVar
+
+DEPTH = 8  # items that a stage may be ahead by. The largest, a window, takes 3 MB.
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -51,11 +54,19 @@ def mapped(
                 thread.join()
 
 
-class ReadAhead(Iterator[Item]):
-    """The same items, of which up to `depth` are made before they are asked for."""
+def ahead(items: Iterable[Item], threads: int) -> Generator[Item, None, None]:
+    """The same items; if there are `threads`, made by one of their own."""
+    if not threads:
+        yield from items
+        return
+    with closing(ReadAhead(items)) as made:
+        yield from made
 
-    def __init__(self, items: Iterable[Item], depth: int) -> None:
-        self._depth = depth
+
+class ReadAhead(Iterator[Item]):
+    """The same items, of which up to DEPTH are made before they are asked for."""
+
+    def __init__(self, items: Iterable[Item]) -> None:
         self._made: deque[Item] = deque()
         self._end: BaseException | None = None  # what to raise once those are taken
         self._changed = threading.Condition()
@@ -86,7 +97,7 @@ class ReadAhead(Iterator[Item]):
         try:
             for item in items:
                 with self._changed:
-                    self._changed.wait_for(lambda: len(self._made) < self._depth or self._end)
+                    self._changed.wait_for(lambda: len(self._made) < DEPTH or self._end)
                     if self._end:
                         return
                     self._made.append(item)

@@ -1,23 +1,21 @@
 """Gain for quiet phrases. Beside loud speech, Whisper skips them as background."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from runner.speech.buffer import Floats
 from runner.speech.silero import CHUNK
-from runner.speech.vad import MAX_GAIN, Chunk
+from runner.speech.vad import MAX_GAIN, Chunks
 
 MAX_CONTRAST = 4.0  # a phrase further below the window's loudest is raised to here: 12 dB
 LEAST_LOUDEST = 0.1  # if all are quieter than this, they are measured against it instead
 PHRASE_GAP = 4  # chunks with no speech that end a phrase
 
 
-def with_gain(chunks: Sequence[Chunk]) -> Floats:
+def with_gain(chunks: Chunks) -> Floats:
     """The chunks' samples, with a steady gain for each phrase. Even speech is left as it is."""
-    samples = np.concatenate([chunk.samples for chunk in chunks])
+    samples = chunks.samples
     peaks = np.maximum.reduceat(np.abs(samples), range(0, len(samples), CHUNK))
-    speech = np.flatnonzero([chunk.speech for chunk in chunks])
+    speech = np.flatnonzero(chunks.speech)
     if not len(speech):
         return samples
     phrases = np.split(speech, np.flatnonzero(np.diff(speech) > PHRASE_GAP) + 1)

@@ -11,7 +11,7 @@ import numpy as np
 from runner.audio import SAMPLE_RATE
 from runner.speech.mel import WINDOW_SAMPLES
 from runner.speech.silero import CHUNK
-from runner.speech.vad import Chunk
+from runner.speech.vad import Chunk, Chunks
 from runner.speech.windows import Window
 
 
@@ -81,4 +81,4 @@ def _trim(chunks: list[Chunk]) -> list[Chunk]:
 
 def _window(chunks: list[Chunk]) -> Iterator[Window]:
     if trimmed := _trim(chunks):
-        yield Window(trimmed)
+        yield Window(Chunks.of(trimmed))

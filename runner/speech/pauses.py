@@ -31,7 +31,7 @@ def find_pauses(source: Source, options: AudioOptions) -> list[Pause]:
     """By a second reading of the recording, whose faults the first has already reported."""
     own = {each.name: getattr(options, each.name) for each in fields(AudioOptions)}
     mixed = AudioOptions(**own | ({"channel": None} if options.channel == "each" else {}))
-    reached, pauses = float(mixed.start or 0), []
+    reached, pauses = mixed.start_s, []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RunnerWarning)
         with open_audio(source, mixed) as audio:

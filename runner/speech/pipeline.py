@@ -4,15 +4,14 @@ No window sees another's text, so none depends on its batch, and a loop cannot s
 """
 
 import math
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from runner.engine.whisper import EncodedWindow
 from runner.speech import coverage, thresholds
-from runner.speech.ahead import ReadAhead, mapped
+from runner.speech.ahead import ReadAhead
 from runner.speech.align import add_word_timestamps
 from runner.speech.buffer import SampleBuffer
 from runner.speech.context import Context
@@ -27,17 +26,16 @@ from runner.speech.language import (
     language_runs,
     spans_to_detect,
 )
-from runner.speech.packing import LIVE, RECORDED, pack
 from runner.speech.placing import place, shortened
 from runner.speech.progress import Progress, WindowResult, to_segment
+from runner.speech.readers import Reader
+from runner.speech.reading import find_windows
 from runner.speech.skipped import find_skipped
 from runner.speech.tasks import Future, Task
-from runner.speech.vad import detect_speech
 from runner.speech.windows import Window
 from runner.transcripts.segments import Segment
 
-_THREADS = 2  # for the detector's features, and as many for spectrograms, when reading ahead
-_WINDOWS_AHEAD = 8  # each takes 3 MB
+_THREADS = 2  # for `find_windows`, when reading ahead
 
 
 class _Decoded(NamedTuple):
@@ -49,24 +47,22 @@ class _Decoded(NamedTuple):
 
 
 def transcribe_speech(
-    context: Context, buffer: SampleBuffer, progress: Progress
+    context: Context, source: SampleBuffer | Reader, progress: Progress
 ) -> Generator[Future[WindowResult] | None, None, None]:
     """A task for each window; and now and then in a long silence, how far it has got.
 
-    It gives None while the next is still being made in another thread. Resuming packs the same
-    windows again, and passes over what is done.
+    It gives None while the next is still being made in another thread or process.
     """
-    options, bins = context.options, context.model.network.encoder.mel_bins
-    packing, threads = LIVE if options.live else RECORDED, _THREADS * context.ahead
-    chunks = detect_speech(buffer, packing.stride, options.vad_threshold, threads)
-    items = _after(pack(chunks, packing), progress.position)
     with ExitStack() as stack:
-        if context.ahead:
-            ready = mapped(partial(_with_mel, bins), items, threads)
-            items = stack.enter_context(closing(ReadAhead(ready, _WINDOWS_AHEAD)))
+        if isinstance(source, Reader):
+            items: Iterator[Window | int] = source
+        else:
+            bins, threads = context.model.network.encoder.mel_bins, _THREADS * context.ahead
+            items = find_windows(source, context.options, progress.position, bins, threads)
+            items = stack.enter_context(closing(ReadAhead(items))) if threads else items
         heard = Future.of(progress.heard)
         while True:
-            if isinstance(items, ReadAhead) and not items.ready:
+            if isinstance(items, ReadAhead | Reader) and not items.ready:
                 yield None
             elif (item := next(items, None)) is None:
                 return
@@ -75,21 +71,6 @@ def transcribe_speech(
             else:
                 before, heard = heard, Future[Heard]()
                 yield Task(_transcribe_window(context, item, before, heard))
-
-
-def _after(items: Iterable[Window | int], position: int) -> Iterator[Window | int]:
-    for item in items:
-        if isinstance(item, int):
-            if item > position:
-                yield item
-        elif window := item.from_sample(position):
-            yield window
-
-
-def _with_mel(bins: int, item: Window | int) -> Window | int:
-    if isinstance(item, Window):
-        item.mel(bins)
-    return item
 
 
 async def _transcribe_window(

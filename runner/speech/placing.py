@@ -7,7 +7,7 @@ from itertools import pairwise
 from runner.speech import thresholds
 from runner.speech.drafts import Draft, DraftWord
 from runner.speech.windows import SLACK, Span, Stretch, Window
-from runner.speech.words import SENTENCE_ENDS
+from runner.transcripts.wrapping import ends_sentence
 
 
 def place(window: Window, draft: Draft) -> Iterator[tuple[Draft, Stretch]]:
@@ -32,7 +32,7 @@ def shortened(window: Window, draft: Draft, longest: float) -> list[Draft]:
         edges = before.end - thresholds.TIMESTAMP_SLACK_S, after.end
         pause = edges[1] - edges[0] - window.sound_in(*edges) >= thresholds.LEAST_PAUSE_S
         off_centre = abs(after.start - (draft.start + draft.end) / 2)
-        return before.text[-1] in SENTENCE_ENDS, pause, -off_centre
+        return ends_sentence(before.text.strip()), pause, -off_centre
 
     cut = max(range(1, len(draft.words)), key=merit, default=0)
     if draft.end - draft.start <= longest or not cut or not any(merit(cut)[:2]):

@@ -1,7 +1,7 @@
 """The last stage: a window's segments in order and numbered, and all that resuming needs."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -82,15 +82,6 @@ class Progress:
         except (TypeError, ValueError, KeyError, AttributeError, OverflowError):
             raise InputError("the saved progress is damaged; start this recording afresh") from None
 
-    @property
-    def language(self) -> Language | None:
-        """The one that most of the text is in, with its mean probability."""
-        if not self.spoken:
-            return None
-        code = max(self.spoken, key=self.spoken.__getitem__)
-        seconds, weighted = self.spoken[code]
-        return Language(code, min(weighted / seconds, 1.0))
-
     def after(self, result: WindowResult) -> tuple["Progress", list[Segment]]:
         """The progress after one more window, and that window's finished segments."""
         ordered = _in_order(result.segments, self.written_ms, result.position * 1000 // SAMPLE_RATE)
@@ -112,6 +103,19 @@ class Progress:
             result.loudest,
         )
         return progress, segments
+
+
+def main_language(channels: Iterable[Progress]) -> Language | None:
+    """The one that most of the text is in, with its mean probability."""
+    totals: dict[str, tuple[float, float]] = {}
+    for progress in channels:
+        for code, (seconds, weighted) in progress.spoken.items():
+            before = totals.get(code, (0.0, 0.0))
+            totals[code] = before[0] + seconds, before[1] + weighted
+    if not totals:
+        return None
+    code = max(totals, key=totals.__getitem__)
+    return Language(code, min(totals[code][1] / totals[code][0], 1.0))
 
 
 def _upgraded(saved: dict[str, Any]) -> dict[str, Any]:

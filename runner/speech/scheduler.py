@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 from runner.engine.whisper import WhisperEngine
 from runner.speech.model import WhisperModel
 from runner.speech.options import SpeechOptions
+from runner.speech.readers import ReaderPool
 from runner.speech.transcriber import Transcriber
 
 if TYPE_CHECKING:
     from runner.audio import Source
 
-_MOST_READERS = 4  # recordings read at once in threads, which keeps a GPU supplied from MP3s
-_NAP_S = 0.001  # when all are waiting for those threads
+_MOST_READERS = 4  # recordings read at once in threads
+_NAP_S = 0.001  # when all are waiting to be read
 
 
 class Scheduler:
@@ -22,17 +23,25 @@ class Scheduler:
     recording gets the transcript that it would get alone.
     """
 
-    def __init__(self, model: WhisperModel, windows: int, rows: int) -> None:
+    def __init__(
+        self, model: WhisperModel, windows: int, rows: int, readers: ReaderPool | None = None
+    ) -> None:
         self.engine = WhisperEngine(model.network, windows, rows)
-        self._model = model
+        self._model, self._readers = model, readers
         self._transcribers: list[Transcriber] = []
 
     @classmethod
-    def suited_to(cls, model: WhisperModel, options: SpeechOptions, alone: bool) -> "Scheduler":
+    def suited_to(
+        cls,
+        model: WhisperModel,
+        options: SpeechOptions,
+        alone: bool,
+        readers: ReaderPool | None = None,
+    ) -> "Scheduler":
         """For recordings that all have these options. One that is `alone` may need less room."""
         single = alone and options.one_window_at_a_time
         windows = 1 if single else options.batch_size or model.default_batch_size
-        return cls(model, windows, windows * (options.beam_size or 1))
+        return cls(model, windows, windows * (options.beam_size or 1), readers)
 
     def add(
         self,
@@ -42,7 +51,9 @@ class Scheduler:
         max_seconds: float | None = None,
     ) -> Transcriber:
         """The options are checked now, and the source is opened at the next step."""
-        transcriber = Transcriber(self._model, self.engine, source, options, resume, max_seconds)
+        transcriber = Transcriber(
+            self._model, self.engine, source, options, resume, max_seconds, self._readers
+        )
         self._transcribers.append(transcriber)
         return transcriber
 
@@ -51,7 +62,8 @@ class Scheduler:
         """Whether the recordings in hand leave room in the batch for another."""
         going = [each for each in self._transcribers if not each.done]
         reading = [each for each in going if not each.all_started]
-        if 0 < len(reading) < _MOST_READERS and all(each.reads_ahead for each in reading):
+        most = self._readers.size if self._readers else _MOST_READERS
+        if 0 < len(reading) < most and all(each.reads_ahead for each in reading):
             return sum(each.running for each in going) < self.engine.windows
         wanted = (each.running if each.all_started else each.most_running for each in going)
         return sum(wanted) < self.engine.windows

@@ -14,7 +14,7 @@ from runner.speech.language import Language, detect_language
 from runner.speech.mel import HOP, encoder_input, past_gap, read_frames
 from runner.speech.model import WhisperModel
 from runner.speech.options import SpeechOptions
-from runner.speech.progress import Progress, WindowResult, to_segment
+from runner.speech.progress import Progress, WindowResult, main_language, to_segment
 from runner.speech.skipped import NO_SPEECH
 from runner.speech.tasks import Future, Task
 from runner.transcripts.segments import Skipped
@@ -53,7 +53,7 @@ async def _transcribe_window(
         if len(options.languages) == 1:
             language = Language(options.languages[0])
         elif heard:
-            language = progress.language or Language(heard[0])
+            language = main_language([progress]) or Language(heard[0])
         else:  # the first window with speech settles it
             [detection] = await detect_language(context, audio)
             language = detection.choose()

@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Sequence
-from itertools import groupby
+
+import numpy as np
 
 from runner.audio import SAMPLE_RATE
 from runner.errors import RunnerWarning
 from runner.speech import thresholds
 from runner.speech.silero import CHUNK_SECONDS
-from runner.speech.vad import Chunk
 from runner.speech.windows import Window
 from runner.transcripts.segments import Segment, Skipped
 
@@ -16,21 +16,22 @@ UNCLEAR_SPEECH, NO_SPEECH = "unclear speech", "no speech"
 
 
 def find_skipped(window: Window, segments: Sequence[Segment]) -> list[Skipped]:
-    slack = thresholds.TIMESTAMP_SLACK_S
-
-    def covered(chunk: Chunk) -> bool:
-        time = chunk.start / SAMPLE_RATE
-        return any(each.start - slack <= time < each.end + slack for each in segments)
-
+    chunks, slack = window.chunks, thresholds.TIMESTAMP_SLACK_S
+    times, covered = chunks.starts / SAMPLE_RATE, np.zeros(len(chunks), bool)
+    for each in segments:
+        covered |= (each.start - slack <= times) & (times < each.end + slack)
+    # Text or a silence ends a run of chunks that have none.
+    bare = np.flatnonzero(chunks.wanted & ~covered)
+    silences = np.diff(chunks.starts[bare]) > thresholds.LEAST_SILENCE_S * SAMPLE_RATE
+    ends = np.flatnonzero(silences | (np.diff(covered.cumsum()[bare]) > 0)) + 1
     found = []
-    for has_text, run in groupby(window.chunks, covered):
-        for chunks in [] if has_text else _between_silences([c for c in run if c.wanted]):
-            if len(chunks) * CHUNK_SECONDS >= thresholds.LEAST_SKIPPED_S:
-                spoken = sum(chunk.speech for chunk in chunks) * CHUNK_SECONDS
-                reason = UNCLEAR_SPEECH if spoken >= thresholds.LEAST_SKIPPED_S else NO_SPEECH
-                edges = chunks[0].start, chunks[-1].start + len(chunks[-1].samples)
-                start, end = (round(sample / SAMPLE_RATE, 3) for sample in edges)
-                found.append(Skipped(start, end, reason))
+    for run in np.split(bare, ends):
+        if len(run) * CHUNK_SECONDS >= thresholds.LEAST_SKIPPED_S:
+            spoken = chunks.speech[run].sum() * CHUNK_SECONDS
+            reason = UNCLEAR_SPEECH if spoken >= thresholds.LEAST_SKIPPED_S else NO_SPEECH
+            edges = int(chunks.starts[run[0]]), chunks.end_of(run[-1])
+            start, end = (round(sample / SAMPLE_RATE, 3) for sample in edges)
+            found.append(Skipped(start, end, reason))
     return found
 
 
@@ -58,12 +59,3 @@ def warn_of_skipped(name: str, skipped: Sequence[Skipped], sound_s: float, segme
     else:
         return
     warnings.warn(text, RunnerWarning, stacklevel=1)
-
-
-def _between_silences(chunks: Sequence[Chunk]) -> list[list[Chunk]]:
-    runs: list[list[Chunk]] = []
-    for chunk in chunks:
-        if not runs or chunk.start - runs[-1][-1].start > thresholds.LEAST_SILENCE_S * SAMPLE_RATE:
-            runs.append([])
-        runs[-1].append(chunk)
-    return runs

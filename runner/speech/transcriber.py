@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Generator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,8 @@ from runner.speech.mel import WINDOW_SAMPLES, loudest_values
 from runner.speech.model import WhisperModel
 from runner.speech.options import SpeechOptions
 from runner.speech.pipeline import transcribe_speech
-from runner.speech.progress import Progress, WindowResult
+from runner.speech.progress import Progress, WindowResult, main_language
+from runner.speech.readers import Order, Reader, ReaderPool, can_share
 from runner.speech.sequential import transcribe_in_order
 from runner.speech.skipped import warn_of_skipped
 from runner.speech.speakers import Speakers
@@ -30,12 +31,11 @@ if TYPE_CHECKING:
     from runner.audio import Block, Source
 
 _LOOKAHEAD = 4  # batches' worth of finished windows that may wait for an earlier, slower one
-_BLOCKS_AHEAD = 8  # of samples, each of a few seconds
 
 
 @dataclass(eq=False)
 class _Channel:
-    buffer: SampleBuffer
+    source: SampleBuffer | Reader
     tasks: Generator[Future[WindowResult] | None, None, None]
     progress: Progress
     pending: deque[Future[WindowResult]] = field(default_factory=deque)
@@ -56,6 +56,7 @@ class Transcriber:
         options: SpeechOptions,
         resume: dict[str, Any] | None = None,
         max_seconds: float | None = None,
+        readers: ReaderPool | None = None,
     ) -> None:
         options = model.resolved(options)
         self.updates: deque[Update] = deque()
@@ -70,13 +71,14 @@ class Transcriber:
         }
         self._model, self._engine, self._options = model, engine, options
         self._source, self._resume, self._max_seconds = source, resume, max_seconds
-        origin = round(float(options.start or 0) * SAMPLE_RATE)
+        origin = options.start_sample
         self._start = Progress(origin, written_ms=origin * 1000 // SAMPLE_RATE)
         self._channels: list[_Channel] = []
         self._merge: ChannelMerge | None = None
         self._name, self._from_pipe = "", False
         self._files = ExitStack()
         self.reads_ahead = model.reads_ahead and not options.one_window_at_a_time
+        self._readers = readers
         self._blocks: ReadAhead[Block] | None = None
         self._speakers = Speakers(model, options, resume) if options.diarize else None
         self._opening = self._open()
@@ -181,8 +183,7 @@ class Transcriber:
     def _language(self) -> Language | None:
         if len(forced := self._options.languages) == 1:
             return Language(forced[0])
-        channels = (channel.progress for channel in self._channels)
-        return max(channels, key=lambda each: each.sound_s, default=self._start).language
+        return main_language(channel.progress for channel in self._channels)
 
     def _skipped(self) -> list[Skipped]:
         found = (each for channel in self._channels for each in channel.progress.skipped)
@@ -232,8 +233,11 @@ class Transcriber:
             starts = [Progress.restore(self._resume)]
         # A thread that waits on a pipe cannot be stopped, and channels share one decoder.
         ahead = self.reads_ahead and not self._from_pipe and len(streams) == 1
+        if ahead and self._readers and can_share(self._source):
+            self._start_reader(self._readers, starts[0])
+            return
         if ahead:
-            self._blocks = ReadAhead(streams[0], _BLOCKS_AHEAD)
+            self._blocks = ReadAhead(streams[0])
             streams = [self._blocks]
         for index, (stream, progress) in enumerate(zip(streams, starts, strict=True)):
             context = Context(self._model, self._engine, options, index, ahead)
@@ -244,6 +248,13 @@ class Transcriber:
                 floored = replace(progress, loudest=loudest[index]) if loudest else progress
                 tasks = transcribe_in_order(context, buffer, floored)
             self._channels.append(_Channel(buffer, tasks, progress))
+
+    def _start_reader(self, pool: ReaderPool, progress: Progress) -> None:
+        bins, options = self._model.network.encoder.mel_bins, self._options
+        order = Order(str(self._source), options, self._max_seconds, progress.position, bins)
+        reader = self._files.enter_context(closing(Reader(pool, order)))
+        tasks = transcribe_speech(Context(self._model, self._engine, options), reader, progress)
+        self._channels.append(_Channel(reader, tasks, progress))
 
     def _has_room(self, channel: _Channel) -> bool:
         if self._options.one_window_at_a_time:
@@ -272,7 +283,7 @@ class Transcriber:
     def _finish(self) -> None:
         if self._merge and (segments := self._merge.take()):
             self.updates.append(Update(segments, self._merge.saved(), 1.0))
-        end = max(channel.buffer.length for channel in self._channels)
+        end = max(channel.source.length for channel in self._channels)
         self.duration = end / SAMPLE_RATE
         for channel in self._channels:
             channel.progress = replace(channel.progress, position=end)

@@ -1,14 +1,16 @@
 """Voice activity detection (VAD): which chunks of a recording are speech, however quiet."""
 
-from collections.abc import Iterator
-from itertools import count
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count, starmap
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from runner.audio import SAMPLE_RATE
-from runner.speech.ahead import mapped
+from runner.speech.ahead import ahead, mapped
 from runner.speech.buffer import Floats, SampleBuffer
 from runner.speech.options import DEFAULT_VAD_THRESHOLD
 from runner.speech.silero import CHUNK, Silero
@@ -33,11 +35,44 @@ class Chunk(NamedTuple):
         return self.speech or self.sound
 
 
+@dataclass(frozen=True, eq=False)
+class Chunks:
+    """Chunks in order, with an array for each of their fields."""
+
+    starts: NDArray[np.int64]
+    samples: Floats  # end to end
+    probabilities: NDArray[np.float64]
+    speech: NDArray[np.bool_]
+    wanted: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, chunks: Sequence[Chunk]) -> "Chunks":
+        starts, samples, probabilities, speech, sound = zip(*chunks, strict=True)
+        columns = np.array(starts), np.concatenate(samples), np.array(probabilities)
+        return cls(*columns, np.array(speech), np.logical_or(speech, sound))
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, run: slice) -> "Chunks":
+        first, stop, _ = run.indices(len(self))
+        samples = self.samples[first * CHUNK : stop * CHUNK]
+        flags = self.speech[run], self.wanted[run]
+        return Chunks(self.starts[run], samples, self.probabilities[run], *flags)
+
+    def end_of(self, index: int) -> int:
+        """The sample, on the recording's clock, after that chunk."""
+        return int(self.starts[index]) + len(self.samples[index * CHUNK :][:CHUNK])
+
+
 class _Stride(NamedTuple):
     start: int
     samples: Floats
     chunks: Floats  # (chunks, CHUNK)
     padded: Floats  # the same through the automatic gain, as Silero takes them
+
+
+_Scored = tuple[_Stride, list[float], Measured]  # with each chunk's probability
 
 
 def detect_speech(
@@ -52,12 +87,17 @@ def detect_speech(
     def analyse(own: _Stride) -> tuple[_Stride, Floats, Measured]:
         return own, detector.features(own.padded), measure(own.chunks)
 
-    for own, features, measured in mapped(analyse, _strides(buffer, stride, detector), threads):
-        probabilities, flags = detector.score(features).tolist(), []
+    def score(own: _Stride, features: Floats, measured: Measured) -> _Scored:
+        return own, detector.score(features).tolist(), measured
+
+    analysed = mapped(analyse, ahead(_strides(buffer, stride, detector), threads), threads)
+    for own, probabilities, measured in ahead(starmap(score, analysed), threads):
+        flags = []
         for probability in probabilities:
             speech = probability >= (threshold / 2 if speech else threshold)
             flags.append(speech)
-        for at, *judged in zip(count(0, CHUNK), probabilities, flags, sounds(measured, flags)):
+        columns = zip(probabilities, flags, sounds(measured, flags), strict=True)
+        for at, judged in zip(count(0, CHUNK), columns):
             yield Chunk(own.start + at, own.samples[at : at + CHUNK], *judged)
 
 

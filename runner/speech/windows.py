@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from runner.speech.buffer import Floats
 from runner.speech.gain import with_gain
 from runner.speech.mel import log_mel
 from runner.speech.silero import CHUNK, CHUNK_SECONDS
-from runner.speech.vad import Chunk
+from runner.speech.vad import Chunks
 
 SLACK = 0.4  # seconds by which a segment may start before, or end after, the speech detected
 PART_MARGIN = 0.5  # seconds of silence kept at each end of a part of a window
@@ -49,25 +49,24 @@ class Stretch(NamedTuple):
 class Window:
     """Chunks in order, some of which are speech or other sound. It never changes."""
 
-    def __init__(self, chunks: Sequence[Chunk]) -> None:
-        self.chunks = chunks
-        self.start = chunks[0].start  # samples, on the recording's clock
-        self.end = chunks[-1].start + len(chunks[-1].samples)
-        self.duration = (len(chunks) - 1) * CHUNK_SECONDS + len(chunks[-1].samples) / SAMPLE_RATE
-        self._speech = np.array([chunk.speech for chunk in chunks])
-        self._wanted = np.array([chunk.wanted for chunk in chunks])
-        self._probabilities = np.array([chunk.probability for chunk in chunks])
+    def __init__(self, chunks: Chunks) -> None:
+        self.chunks, last = chunks, len(chunks) - 1
+        self.start = int(chunks.starts[0])  # samples, on the recording's clock
+        self.end = chunks.end_of(last)
+        self.duration = last * CHUNK_SECONDS + (len(chunks.samples) - last * CHUNK) / SAMPLE_RATE
         self._mel: Floats | None = None
         self.stretches: list[Stretch] = []
+        jumps = np.flatnonzero(np.diff(chunks.starts) != CHUNK) + 1
         spans = []
-        for shift, run in groupby(range(len(chunks)), lambda at: chunks[at].start - at * CHUNK):
-            members = list(run)
-            spans.append((chunks[members[0]].start, chunks[members[-1]].start + CHUNK))
-            if wanted := [at for at in members if chunks[at].wanted]:
-                lead = SLACK if chunks[wanted[0]].speech else thresholds.LEAST_SOUND_S
-                start = max(wanted[0] * CHUNK_SECONDS - lead, members[0] * CHUNK_SECONDS)
+        for first, stop in pairwise([0, *jumps.tolist(), len(chunks)]):
+            begins = int(chunks.starts[first])
+            spans.append((begins, begins + (stop - first) * CHUNK))
+            if wanted := (first + np.flatnonzero(chunks.wanted[first:stop])).tolist():
+                lead = SLACK if chunks.speech[wanted[0]] else thresholds.LEAST_SOUND_S
+                start = max(wanted[0] * CHUNK_SECONDS - lead, first * CHUNK_SECONDS)
                 end = min((wanted[-1] + 1) * CHUNK_SECONDS + SLACK, self.duration)
-                self.stretches.append(Stretch(Span(start, end), shift / SAMPLE_RATE))
+                shift = (begins - first * CHUNK) / SAMPLE_RATE
+                self.stretches.append(Stretch(Span(start, end), shift))
         self.spans = tuple(spans)  # its unbroken runs of samples
 
     def mel(self, bins: int) -> Floats:
@@ -77,26 +76,28 @@ class Window:
 
     def speech_in(self, start: float = 0, end: float = math.inf) -> float:
         """Seconds that the detector takes for speech."""
-        return float(self._speech[self._indices(start, end)].sum()) * CHUNK_SECONDS
+        return float(self.chunks.speech[self._indices(start, end)].sum()) * CHUNK_SECONDS
 
     def sound_in(self, start: float = 0, end: float = math.inf) -> float:
         """Seconds of speech or other sound."""
-        return float(self._wanted[self._indices(start, end)].sum()) * CHUNK_SECONDS
+        return float(self.chunks.wanted[self._indices(start, end)].sum()) * CHUNK_SECONDS
 
     def likely_speech_in(self, start: float, end: float) -> float:
         """Seconds of sound, each weighted by its probability of being speech."""
         own = self._indices(start, end)
-        return float((self._probabilities[own] * self._wanted[own]).sum()) * CHUNK_SECONDS
+        return (
+            float((self.chunks.probabilities[own] * self.chunks.wanted[own]).sum()) * CHUNK_SECONDS
+        )
 
     def speech_until(self, least: float) -> float:
         """The latest time that is followed by `least` seconds of speech, or else 0."""
-        speech, count = np.flatnonzero(self._speech), math.ceil(least / CHUNK_SECONDS)
+        speech, count = np.flatnonzero(self.chunks.speech), math.ceil(least / CHUNK_SECONDS)
         return int(speech[-count]) * CHUNK_SECONDS if count <= len(speech) else 0
 
     @cached_property
     def phrases(self) -> list[Span]:
         """Its sound, split at pauses; and where there are none, at the detector's lowest points."""
-        wanted = np.flatnonzero(self._wanted)
+        wanted = np.flatnonzero(self.chunks.wanted)
         pauses = np.diff(wanted) * CHUNK_SECONDS > thresholds.LEAST_PAUSE_S
         runs = [run for run in np.split(wanted, np.flatnonzero(pauses) + 1) if len(run)]
         edges = [self._edges(int(run[0]), int(run[-1]) + 1) for run in runs]
@@ -106,12 +107,14 @@ class Window:
     def part(self, start: float, end: float) -> "Window | None":
         """The sound between two times as a window of its own, if there is any."""
         own, margin = self._indices(start, end), round(PART_MARGIN / CHUNK_SECONDS)
-        wanted = own.start + np.flatnonzero(self._wanted[own])
+        wanted = own.start + np.flatnonzero(self.chunks.wanted[own])
         if not len(wanted):
             return None
         # Other sound is flagged only once it has gone on for a while.
         lead = (
-            margin if self._speech[wanted[0]] else round(thresholds.LEAST_SOUND_S / CHUNK_SECONDS)
+            margin
+            if self.chunks.speech[wanted[0]]
+            else round(thresholds.LEAST_SOUND_S / CHUNK_SECONDS)
         )
         first, stop = max(wanted[0] - lead, own.start), min(wanted[-1] + 1 + margin, own.stop)
         return Window(self.chunks[first:stop])
@@ -124,7 +127,7 @@ class Window:
 
     def time_of(self, position: int) -> float:
         """Seconds on its own clock, of a sample on the recording's."""
-        return sum(chunk.start < position for chunk in self.chunks) * CHUNK_SECONDS
+        return int((self.chunks.starts < position).sum()) * CHUNK_SECONDS
 
     def split(self, groups: Sequence[Span]) -> list["Window"]:
         """A window for each of these spans of its phrases, parted in the middle of the pauses."""
@@ -142,6 +145,6 @@ class Window:
         if (stop - first) * CHUNK_SECONDS <= thresholds.LONGEST_PHRASE_S:
             return [first, stop]
         third = (stop - first) // 3
-        smooth = np.convolve(self._probabilities[first:stop], np.ones(5), "same")
+        smooth = np.convolve(self.chunks.probabilities[first:stop], np.ones(5), "same")
         cut = first + third + int(smooth[third:-third].argmin())
         return [*self._edges(first, cut)[:-1], *self._edges(cut, stop)]

@@ -10,7 +10,7 @@ from runner.speech.drafts import Draft, DraftWord
 
 OPENING_MARKS = frozenset("\"'“¿¡([{-")
 CLOSING_MARKS = frozenset("\"'.。,，!！?？:：;；”)]}、…")
-SENTENCE_ENDS = frozenset(".。!！?？")
+_SENTENCE_ENDS = frozenset(".。!！?？")
 MAX_TYPICAL_WORD = 0.7  # seconds
 MAX_OVERHANG = 0.5  # seconds by which a word may stick out of its draft's own timestamps
 
@@ -89,7 +89,7 @@ def _trim_sentence_starts(
     words: Sequence[DraftWord], before: str, longest: float
 ) -> Iterator[DraftWord]:
     for word in words:
-        opens = before in SENTENCE_ENDS
+        opens = before in _SENTENCE_ENDS
         yield replace(word, start=max(word.start, word.end - longest)) if opens else word
         before = word.text
 

@@ -42,7 +42,7 @@ def test_an_earlier_releases_journal_can_be_resumed():
     assert segments[0].text.startswith(" Hello and welcome")
     assert segments[0].words[0].word == " Hello"
     progress = Progress.restore(last.resume)
-    assert (progress.segments, progress.language.code) == (len(segments), "en")
+    assert (progress.segments, list(progress.spoken)) == (len(segments), ["en"])
 
 
 @pytest.mark.parametrize(

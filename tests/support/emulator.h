@@ -132,7 +132,7 @@ FUNCTION void mma(float (&sums)[4], uint a0, uint a1, uint a2, uint a3, uint b0,
   }
 }
 
-// Hopper's words. A copy arrives at once.
+// Hopper's words. A copy arrives at once, and so does a product.
 #define TILE_MEMORY static
 FUNCTION void start_copy(void* to, const void* from) { __builtin_memcpy(to, from, 16); }
 FUNCTION void end_copy_group() {}
@@ -145,8 +145,12 @@ FUNCTION uint pack_pair(float low, float high, T) {
   return __builtin_bit_cast(uint, Pair<T>{T(low), T(high)});
 }
 
+template <int RUNNING>
+FUNCTION void wait_for_product(float (&)[32]) {}
+FUNCTION void finish(float (&)[32]) {}
+
 template <bool VALUES, typename T>
-FUNCTION void warpgroup_product(float (&d)[32], const uint (&a)[16], const void* tile, T) {
+FUNCTION void start_product(float (&d)[32], const uint (&a)[16], const void* tile, T) {
   struct Fragments {
     Pair<T> a[16];
   };

@@ -133,4 +133,5 @@ def _gemm(work, addresses):
     result = matrix(addresses[-2], work.result, work.rows, work.outputs)
     added = [matrix(addresses[2], work.result, 1, work.outputs)] if work.biased else []
     added += [matrix(addresses[-3], work.result, *result.shape)] if work.adds else []
-    result[:] = x.astype(np.float32) @ weights.astype(np.float32).T + sum(added)
+    y = x.astype(np.float32) @ weights.astype(np.float32).T + sum(added)
+    result[:] = y / 2 * (1 + np.tanh(0.79788456 * (y + 0.044715 * y**3))) if work.gelu else y

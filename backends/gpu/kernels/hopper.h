@@ -35,17 +35,16 @@ FUNCTION float fast_exp2(float x) {
                : "r"(a[4 * k]), "r"(a[4 * k + 1]), "r"(a[4 * k + 2]), "r"(a[4 * k + 3]),   \
                  "l"(layout + k * (VALUES ? 128 : 2)), "r"(int(VALUES || k)), "n"(int(VALUES)))
 
-// Four warps' (64 x 64) product of `a`, in registers, and a swizzled tile in shared memory.
+// Starts four warps' (64 x 64) product of `a`, in registers, and a swizzled tile in shared memory.
 // For VALUES, d += a @ tile; and otherwise, d = a @ tile.T.
 #define DEFINE_PRODUCT(TAG, TYPE)                                                                \
   template <bool VALUES>                                                                         \
-  FUNCTION void warpgroup_product(float (&d)[32], const uint (&a)[16], const void* tile, TAG) {  \
+  FUNCTION void start_product(float (&d)[32], const uint (&a)[16], const void* tile, TAG) {      \
     /* The 128-byte swizzle, 1,024 bytes between groups of 8 rows, and the address. */           \
     const auto layout = 1ul << 62 | 64ul << 32 | 64ul << 16 | shared_address(tile) / 16 % 16384; \
     asm volatile("wgmma.fence.sync.aligned;" : SUMS(d)::"memory");                               \
     PRODUCT_PART(TYPE, 0); PRODUCT_PART(TYPE, 1); PRODUCT_PART(TYPE, 2); PRODUCT_PART(TYPE, 3);  \
-    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"             \
-                 : SUMS(d)::"memory");                                                           \
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");                               \
   }                                                                                              \
   FUNCTION uint pack_pair(float low, float high, TAG) {                                          \
     uint pair;                                                                                   \
@@ -54,4 +53,13 @@ FUNCTION float fast_exp2(float x) {
   }
 DEFINE_PRODUCT(float16_t, "f16")
 DEFINE_PRODUCT(bfloat16_t, "bf16")
+
+// For the product into `d`, after which this many more were started.
+template <int RUNNING>
+FUNCTION void wait_for_product(float (&d)[32]) {
+  asm volatile("wgmma.wait_group.sync.aligned %32;" : SUMS(d) : "n"(RUNNING) : "memory");
+}
+
+// The compiler may not put off the work on `d` until after the next wait.
+FUNCTION void finish(float (&d)[32]) { asm volatile("" : SUMS(d)::"memory"); }
 #endif

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 
-from runner.audio import SAMPLE_RATE, open_audio
+from runner.audio import open_audio
 from runner.errors import InputError
 from runner.speech.buffer import Floats, SampleBuffer
 from runner.speech.context import Origin
@@ -13,7 +13,7 @@ from runner.speech.mel import HOP, encoder_input, loudest_values, read_frames
 from runner.speech.model import WhisperModel
 from runner.speech.options import SpeechOptions
 from runner.speech.packing import RECORDED
-from runner.speech.vad import Chunk, detect_speech
+from runner.speech.vad import Chunk, Chunks, detect_speech
 from runner.speech.windows import Window
 
 
@@ -46,14 +46,14 @@ class Excerpts:
         inside = [c for c in self._held if any(a <= c.start < b for a, b in origin.spans)]
         if not inside:
             raise InputError(f"the baseline has a window that {self._path} has not; save it again")
-        return Window(inside).mel(self._bins)
+        return Window(Chunks.of(inside)).mel(self._bins)
 
     def _open(self, channel: int) -> None:
         self.close()
         options = self._options
         options = replace(options, channel=channel + 1) if options.channel == "each" else options
         audio = self._files.enter_context(open_audio(self._path, options))
-        origin = round(float(options.start or 0) * SAMPLE_RATE)
+        origin = options.start_sample
         if not options.vad:
             [self._loudest] = max(
                 loudest_values([SampleBuffer(audio.streams()[0], origin)], self._bins)

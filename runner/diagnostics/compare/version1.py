@@ -118,7 +118,7 @@ class _Search:
         closed = max((each.end for each in drafts if each.closed), default=0)
         first = max(int(closed / CHUNK_SECONDS), 1)
         for at in range(first, len(window.chunks)) if closed < window.speech_until(0.3) else ():
-            if self._matching_prompt(window.chunks[at].start, ()):
+            if self._matching_prompt(int(window.chunks.starts[at]), ()):
                 rest = Window(window.chunks[at:])
                 self._take_text(rest.start, rest.spans, (), batch)
                 return rest

@@ -150,7 +150,7 @@ class _Run:
         record.text = "".join(segment.text for segment in segments).strip()
         words = (word for segment in segments for word in segment.words or ())
         record.word_times = [time for word in words for time in (word.start, word.end)]
-        self.audio_s += transcriber.position - float(self._options.start or 0)
+        self.audio_s += transcriber.position - self._options.start_s
         self.busy_s += transcriber.timings["transcribe_s"]
 
     def _plan(self, answers: dict[Place, _Answer]) -> Iterator[TokenSequence]:

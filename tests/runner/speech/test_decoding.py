@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import runner
-from runner.speech import coverage, pipeline
+from runner.speech import coverage, reading
 from runner.speech import vad as vad_module
 from runner.speech.model import WhisperModel
 from runner.speech.options import SpeechOptions
@@ -374,7 +374,7 @@ def test_an_error_in_a_thread_that_reads_ahead_comes_in_its_turn(model, spare_co
         raise runner.InputError("unreadable")
 
     spare_cores(True)
-    monkeypatch.setattr(pipeline, "detect_speech", failing)
+    monkeypatch.setattr(reading, "detect_speech", failing)
     model.say(0, " a", 30)
     transcription = model.transcribe(speech(90))
     assert next(transcription).text == " a"

@@ -10,7 +10,7 @@ from runner.speech.gain import with_gain
 from runner.speech.packing import LIVE, RECORDED, pack
 from runner.speech.placing import place
 from runner.speech.silero import CHUNK, Silero
-from runner.speech.vad import Chunk, detect_speech
+from runner.speech.vad import Chunk, Chunks, detect_speech
 from runner.speech.windows import Window
 from support.speech import RATE, hiss, melody, read, silence, tone
 
@@ -81,9 +81,9 @@ def test_every_chunk_of_speech_is_in_exactly_one_window(packing, seed):
     chunks = chunks_for(*draw.choice([0.03, 0.2, 0.6, 1.9, 2.1, 7, 29.9, 31, 64], 30))
     items = list(pack(chunks, packing))
     windows = [item for item in items if isinstance(item, Window)]
-    packed = [chunk for window in windows for chunk in window.chunks]
-    assert [c.start for c in packed if c.speech] == [c.start for c in chunks if c.speech]
-    assert all(a.start < b.start for a, b in pairwise(packed))
+    spoken = [start for each in windows for start in each.chunks.starts[each.chunks.speech]]
+    assert spoken == [chunk.start for chunk in chunks if chunk.speech]
+    assert all(a < b for a, b in pairwise(at for each in windows for at in each.chunks.starts))
     assert all(len(window.chunks) <= packing.longest for window in windows)
     edges = [edge for i in items for edge in ([i] if isinstance(i, int) else [i.start, i.end])]
     assert edges == sorted(edges)
@@ -94,7 +94,7 @@ def test_only_a_quiet_phrase_is_raised():
         chunks = chunks_for(1, 3.2, 1, 3.2, 1)
         wave = np.sin(np.arange(CHUNK) * np.pi / 2, dtype=np.float32)
         chunks = [c._replace(samples=wave * amplitudes[c.start > 4.7 * RATE]) for c in chunks]
-        samples = with_gain(chunks)
+        samples = with_gain(Chunks.of(chunks))
         return [abs(samples[at * RATE :][: 2 * RATE]).max() for at in (2, 6)]
 
     assert levels(0.8, 0.3) == pytest.approx([0.8, 0.3])
