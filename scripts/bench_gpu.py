@@ -220,7 +220,12 @@ def bench_command(backend, options, folder):
     for index in range(30):
         shutil.copy(folder / "part.mp3", folder / "mp3" / f"{index}.mp3")
     zero, accept = model.tokenizer.timestamp_begin, DecodingRequest.accept
-    script = [zero, *range(300, 297 + TOKENS), zero + 1500, model.tokenizer.eot]
+    script = [
+        zero,
+        *RANDOM.integers(300, 50000, TOKENS - 3).tolist(),
+        zero + 1500,
+        model.tokenizer.eot,
+    ]
 
     def accept_scripted(request, token, logprob):
         """The card does all its work, but the transcript is as a trained model's would be."""

@@ -5,21 +5,23 @@ session of its own, so Ctrl-C passes it by, and ends when its socket closes.
 """
 
 import os
+import pickle
 import select
+import socket
 import subprocess
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from functools import cache
-from multiprocessing.connection import Connection, Pipe
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from runner.audio import Source, open_audio
 from runner.backends.host import memory_cap, usable_cores
 from runner.errors import InputError, RunnerWarning
-from runner.speech.ahead import ahead
+from runner.speech.ahead import ReadAhead, ahead
 from runner.speech.buffer import SampleBuffer
 from runner.speech.options import SpeechOptions
 from runner.speech.reading import find_windows
@@ -31,6 +33,7 @@ _SWITCH_INTERVAL_S = 0.0005  # or a thread that leaves NumPy waits 5 ms for one 
 _START = (
     f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as r; r.serve(int(sys.argv[1]))"
 )
+_CLOSED = (EOFError, OSError, pickle.UnpicklingError)  # the other end, perhaps in mid-message
 
 
 class Order(NamedTuple):
@@ -41,13 +44,34 @@ class Order(NamedTuple):
     bins: int
 
 
-class _End(NamedTuple):
-    length: int  # samples
+class _Connection:
+    """Pickles over a socket. Arrays are read straight into their own memory."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._socket, self._sending = end, threading.Lock()
+        self._file = end.makefile("rb", buffering=1)  # a buffer would hide a message from `poll`
+        self._arrivals = select.poll()
+        self._arrivals.register(end, select.POLLIN)
+
+    def poll(self) -> bool:
+        return bool(self._arrivals.poll(0))
+
+    def send(self, message: object) -> None:
+        with self._sending:
+            self._socket.sendall(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+    def receive(self) -> Any:
+        return pickle.load(self._file)
+
+    def close(self) -> None:
+        self._file.close()
+        self._socket.close()
 
 
 class _Process:
     def __init__(self) -> None:
-        self.connection, theirs = Pipe()
+        ours, theirs = socket.socketpair()
+        self.connection = _Connection(ours)
         with theirs:
             self.popen = subprocess.Popen(
                 [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
@@ -92,69 +116,70 @@ class Reader(Iterator[Window | int]):
         self.length = 0  # samples, once the end has come
         self._pool, self._order = pool, order
         self._process: _Process | None = pool.idle.pop() if pool.idle else _Process()
-        self._arrivals = select.poll()
-        self._arrivals.register(self._process.connection, select.POLLIN)
+        self._received = deque[Window | int]()
         with suppress(OSError):  # a process that has died is noticed below
             self._process.connection.send(order)
 
     @property
     def ready(self) -> bool:
-        """Whether `next` would hardly wait."""
-        return self._process is None or bool(self._arrivals.poll(0))
+        """Whether `next` would not wait."""
+        while not self._received and self._process and self._process.connection.poll():
+            self._receive(self._process)
+        return bool(self._received) or not self._process
 
     def __next__(self) -> Window | int:
-        while self._process:
-            try:
-                message = self._process.connection.recv()
-            except (EOFError, OSError):
-                raise InputError(
-                    f"cannot read {self._order.path}: the process that was reading it has died"
-                ) from None
-            if isinstance(message, Window | int):
-                return message
-            if isinstance(message, Warning):
-                warnings.warn(message, stacklevel=1)
-                continue
-            self._pool.idle.append(self._process)
-            self._process = None
-            if isinstance(message, Exception):
-                raise message
-            self.length = message.length
-        raise StopIteration
+        while not self._received:
+            if not self._process:
+                raise StopIteration
+            self._receive(self._process)
+        return self._received.popleft()
 
     def close(self) -> None:
         if self._process:
             self._process.kill()
             self._process = None
 
+    def _receive(self, process: _Process) -> None:
+        try:
+            message = process.connection.receive()
+        except _CLOSED:
+            text = f"cannot read {self._order.path}: the process that was reading it has died"
+            raise InputError(text) from None
+        if isinstance(message, list):
+            self._received += message
+        elif isinstance(message, Warning):
+            warnings.warn(message, stacklevel=1)
+        else:
+            self._pool.idle.append(process)
+            self._process = None
+            if isinstance(message, Exception):
+                raise message
+            self.length = message
+
 
 def serve(descriptor: int) -> None:
-    """A reader's whole life. Its last message about a recording is the end, or an error."""
+    """A reader's whole life. Its last message about a recording is the length, or an error."""
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    connection, sending = Connection(descriptor), threading.Lock()
-
-    def send(message: object, *_: object) -> None:
-        with sending:
-            connection.send(message)
-
+    connection = _Connection(socket.socket(fileno=descriptor))
     warnings.simplefilter("always", RunnerWarning)
-    warnings.showwarning = send  # type: ignore[assignment]
-    with suppress(EOFError, OSError):
-        while order := connection.recv():
+    warnings.showwarning = lambda message, *_: connection.send(message)
+    with suppress(*_CLOSED):
+        while order := connection.receive():
             try:
-                send(_End(_read(order, send)))
+                connection.send(_read(order, connection))
             except Exception as error:
-                send(error)
+                connection.send(error)
 
 
-def _read(order: Order, send: Callable[[Window | int], None]) -> int:
-    """Gives the recording's length."""
+def _read(order: Order, connection: _Connection) -> int:
+    """Sends the windows, and gives the recording's length."""
     path, options, max_seconds, position, bins = order
     with open_audio(path, options, max_seconds) as audio, ExitStack() as stages:
         threads = _THREADS if (audio.duration or _LONG_S) >= _LONG_S else 0
         blocks = stages.enter_context(closing(ahead(audio.streams()[0], threads)))
         buffer = SampleBuffer(blocks, options.start_sample)
-        windows = find_windows(buffer, options, position, bins, threads)
-        for item in stages.enter_context(closing(ahead(windows, threads))):
-            send(item)
+        found = find_windows(buffer, options, position, bins, threads)
+        items = stages.enter_context(closing(ReadAhead(found)))
+        for item in items:
+            connection.send([item, *items.take_made()])  # together, they share an encoder pass
     return buffer.length
