@@ -7,6 +7,7 @@ import math
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 from runner.engine.whisper import EncodedWindow
@@ -197,7 +198,7 @@ def _longest_segment(context: Context) -> float:
 
 def _segments(context: Context, decoded: _Decoded, drafts: Sequence[Draft]) -> list[Segment]:
     window, words = decoded.window, context.options.word_timestamps
-    return [
+    segments = [
         to_segment(
             part, decoded.result, decoded.language.code, window.start, home.on_recording, words
         )
@@ -205,3 +206,6 @@ def _segments(context: Context, decoded: _Decoded, drafts: Sequence[Draft]) -> l
         for short in shortened(window, draft, _longest_segment(context))
         for part, home in place(window, short)
     ]
+    # One that was moved out of a silence must not pass those that were said after it.
+    starts = [*accumulate((each.start for each in reversed(segments)), min)][::-1]
+    return [replace(each, start=start) for each, start in zip(segments, starts, strict=True)]

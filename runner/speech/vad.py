@@ -20,6 +20,9 @@ from runner.speech.sound import Measured, SoundDetector, measure
 _TARGET_PEAK = 0.25
 MAX_GAIN = 300.0  # 50 dB
 _GAIN_MEMORY = 31  # chunks for which a peak holds the gain down: 1 s
+# The quietest of those chunks is raised no higher than this peak. After hiss that has been made as
+# loud as speech, Silero misses the first word.
+_NOISE_PEAK = 0.02
 _GAP_EDGE = 2 * SAMPLE_RATE  # samples of silence kept at each end of a gap in the recording
 
 
@@ -76,11 +79,16 @@ _Scored = tuple[_Stride, list[float], Measured]  # with each chunk's probability
 
 
 def detect_speech(
-    buffer: SampleBuffer, stride: int, threshold: float = DEFAULT_VAD_THRESHOLD, threads: int = 0
+    buffer: SampleBuffer,
+    stride: int,
+    threshold: float = DEFAULT_VAD_THRESHOLD,
+    threads: int = 0,
+    noise_peak: float | None = _NOISE_PEAK,
 ) -> Iterator[Chunk]:
     """The chunks in order, but for the middle of a gap. `stride` of them are judged at a time.
 
-    Speech starts at a probability of `threshold`, and ends below half of that.
+    Speech starts at a probability of `threshold`, and ends below half of that. The automatic gain
+    of release 0.1, whose baselines depend on it, had no `noise_peak`.
     """
     detector, sounds, speech = Silero(), SoundDetector(), False
 
@@ -90,7 +98,9 @@ def detect_speech(
     def score(own: _Stride, features: Floats, measured: Measured) -> _Scored:
         return own, detector.score(features).tolist(), measured
 
-    analysed = mapped(analyse, ahead(_strides(buffer, stride, detector), threads), threads)
+    analysed = mapped(
+        analyse, ahead(_strides(buffer, stride, detector, noise_peak), threads), threads
+    )
     for own, probabilities, measured in ahead(starmap(score, analysed), threads):
         flags = []
         for probability in probabilities:
@@ -101,7 +111,9 @@ def detect_speech(
             yield Chunk(own.start + at, own.samples[at : at + CHUNK], *judged)
 
 
-def _strides(buffer: SampleBuffer, stride: int, detector: Silero) -> Iterator[_Stride]:
+def _strides(
+    buffer: SampleBuffer, stride: int, detector: Silero, noise_peak: float | None
+) -> Iterator[_Stride]:
     peaks, first = np.zeros(_GAIN_MEMORY, np.float32), buffer.origin
     while True:
         if first >= (gap := buffer.gap_at(first)).start + _GAP_EDGE:
@@ -111,7 +123,10 @@ def _strides(buffer: SampleBuffer, stride: int, detector: Silero) -> Iterator[_S
             return
         chunks = np.pad(samples, (0, -len(samples) % CHUNK)).reshape(-1, CHUNK)
         peaks = np.concatenate([peaks[-_GAIN_MEMORY:], np.abs(chunks).max(axis=1)])
-        held = sliding_window_view(peaks, _GAIN_MEMORY + 1).max(axis=1, keepdims=True)
-        gains = _TARGET_PEAK / np.maximum(held, _TARGET_PEAK / MAX_GAIN)
-        yield _Stride(first, samples, chunks, detector.padded(chunks * gains))
+        recent = sliding_window_view(peaks, _GAIN_MEMORY + 1)
+        gains = _TARGET_PEAK / np.maximum(recent.max(axis=1), _TARGET_PEAK / MAX_GAIN)
+        if noise_peak:
+            floor = recent.min(axis=1).clip(noise_peak / MAX_GAIN, noise_peak)
+            gains = np.minimum(gains, noise_peak / floor)
+        yield _Stride(first, samples, chunks, detector.padded(chunks * gains[:, None]))
         first += stride * CHUNK

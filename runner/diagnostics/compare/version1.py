@@ -50,7 +50,8 @@ def placed(
 
 def _batches(buffer: SampleBuffer, size: int) -> Iterator[list[Window]]:
     batch: list[Window] = []
-    speech_alone = (each._replace(sound=False) for each in detect_speech(buffer, RECORDED.stride))
+    chunks = detect_speech(buffer, RECORDED.stride, noise_peak=None)
+    speech_alone = (each._replace(sound=False) for each in chunks)
     for item in pack(speech_alone, RECORDED):
         if isinstance(item, Window):
             batch.append(item)
