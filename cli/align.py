@@ -9,6 +9,7 @@ from runner.cli import options
 from runner.cli.whisper import Sectioned, resume_option, transcribe
 from runner.cli.whisper_outputs import output_options, take_wanted
 from runner.errors import UsageError
+from runner.files import rereadable
 from runner.speech.options import SpeechOptions
 
 
@@ -25,7 +26,7 @@ from runner.speech.options import SpeechOptions
 @options.quiet
 @click.pass_context
 def command(context: click.Context, /, recording: str, script_path: str, **values: Any) -> None:
-    """Put a script to time: your own words, as subtitles by default.
+    """Align your own script with a recording, as subtitles by default.
 
     \b
       runner align talk.mp4 talk.txt --output talk.srt --broadcast
@@ -33,7 +34,7 @@ def command(context: click.Context, /, recording: str, script_path: str, **value
     """
     from runner.cli.prompts import read_text
     from runner.jobs.plan import STDIN, is_stream
-    from runner.speech.script import read_script, rereadable
+    from runner.speech.script import read_script
 
     wanted = take_wanted(values, default="srt")
     if recording == script_path == STDIN:

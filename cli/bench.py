@@ -15,6 +15,7 @@ from runner.diagnostics import target_name
 from runner.diagnostics.tables import table
 from runner.errors import BackendError, UsageError
 from runner.speech.options import MAX_BATCH_SIZE
+from runner.text.options import MAX_BATCH_SIZE as MAX_ROWS
 
 if TYPE_CHECKING:
     from runner.diagnostics.bench import RwkvBench, WhisperBench
@@ -93,12 +94,12 @@ def command() -> None:
 
 @command.command("rwkv")
 @rwkv.model_options
-@_count("--prompt-tokens", default=256, most=1 << 20, help="To read.")
-@_count("-n", "--max-tokens", default=64, most=1 << 16, help="To write.")
-@_count("--batch-size", default=1, most=1024, help="Rows written together.")
+@_count("--prompt-tokens", default=256, most=1 << 20, help="To prefill.")
+@_count("-n", "--max-tokens", default=64, most=1 << 16, help="To decode.")
+@_count("--batch-size", default=1, most=MAX_ROWS, help="Rows decoded together.")
 @_measuring
 def bench_rwkv(context: click.Context, /, **values: Any) -> None:
-    """Time the reading of a random prompt, and greedy decoding."""
+    """Time the prefill of a random prompt, and greedy decoding."""
     from runner.diagnostics.bench import RwkvBench
 
     settings = _take_settings(context, values)
@@ -109,7 +110,7 @@ def bench_rwkv(context: click.Context, /, **values: Any) -> None:
 @whisper.input_options
 @options.of(AudioOptions, "raw_rate")
 @options.model("base")
-@_count("-n", "--max-tokens", default=100, most=448, help="To write for a window.")
+@_count("-n", "--max-tokens", default=100, most=448, help="To decode for a window.")
 @_count("--batch-size", default=1, most=MAX_BATCH_SIZE, help="Windows together.")
 @_measuring
 def bench_whisper(context: click.Context, /, **values: Any) -> None:
@@ -135,6 +136,8 @@ def _take_settings(context: click.Context, values: dict[str, Any]) -> dict[str, 
         raise UsageError("give --save or --against, not both")
     options.check_target(settings["save"], values["model"])
     baseline = settings["against"] = settings["against"] and speed_gate.read(settings["against"])
+    if not baseline and "max_slowdown" not in options.left_out(context):
+        raise UsageError("--max-slowdown needs --against")
     if not baseline:
         return settings
     if baseline["family"] != context.command.name:

@@ -1,10 +1,9 @@
 """`runner compare`."""
 
-import shutil
-import tempfile
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -158,29 +157,21 @@ def compare_whisper(context: click.Context, /, **values: Any) -> None:
 def recordings(inputs: Sequence[str], reading: AudioOptions) -> Iterator[dict[str, str]]:
     """By name, files that other processes can read again and again: a pipe is copied to one."""
     from runner.audio import open_audio
+    from runner.files import rereadable
     from runner.jobs.plan import find_recordings, is_stream
 
     found, problems = find_recordings(inputs, raw=reading.raw_rate is not None)
     if problems:
         raise problems[0]
-    with tempfile.TemporaryDirectory(prefix="runner-") as folder:
+    with ExitStack() as copies:
         paths = []
-        for index, (path, name) in enumerate(found):
+        for path, name in found:
             if is_stream(path) or path.startswith("/dev/"):
-                path = _copy(path, Path(folder, str(index), Path(name).name))
+                pipe = copies.enter_context(click.open_file(path, "rb"))
+                path = copies.enter_context(rereadable(pipe, Path(name).name))
             open_audio(path, reading).close()  # refused before a model is fetched
             paths.append(path)
         yield dict(zip(_distinct(name for _, name in found), paths, strict=True))
-
-
-def _copy(stream: str, copy: Path) -> str:
-    try:
-        copy.parent.mkdir()
-        with click.open_file(stream, "rb") as source, copy.open("wb") as target:
-            shutil.copyfileobj(source, target)
-    except OSError as error:
-        raise InputError(f"cannot copy {stream}: {error.strerror}") from error
-    return str(copy)
 
 
 def _take_settings(values: dict[str, Any], read: Sequence[str] = ()) -> dict[str, Any]:
@@ -257,7 +248,8 @@ def _compare(
 
     if names := chosen or approve:
         if missing := [name for name in names if name not in workload.sources()]:
-            raise UsageError(f"there is no case {missing[0]!r}; the report lists their names")
+            known = textwrap.shorten(", ".join(workload.sources()), 200)
+            raise UsageError(f"there is no case {missing[0]!r}; there are {known}")
         workload = workload.only(set(names))
     if approve and baseline:
         baseline.require_open_to(workload.family, workload.shared())

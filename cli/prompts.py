@@ -38,6 +38,8 @@ def read_text(path: str, limit: int = MAX_PROMPT_BYTES) -> str:
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
+        if error.encoding == "utf-8" and b"\0" in data:
+            raise InputError(f"{name} is not a plain text file") from None
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         raise InputError(
             f"{name}, line {line}: not valid {error.encoding.upper()}; save it as UTF-8"

@@ -1,5 +1,7 @@
 """`runner rwkv`."""
 
+import json
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,8 +11,14 @@ import click
 
 import runner
 from runner.cli import options, prompts, rwkv_output, terminal
-from runner.errors import UsageError
-from runner.text.options import DEFAULT_CACHE_MB, MAX_GRAMMAR_LENGTH, TextOptions, resolved_seed
+from runner.errors import InputError, UsageError
+from runner.text.options import (
+    DEFAULT_CACHE_MB,
+    MAX_BATCH_SIZE,
+    MAX_GRAMMAR_LENGTH,
+    TextOptions,
+    resolved_seed,
+)
 from runner.weights.names import DEFAULT_RWKV
 
 LOADING = (*options.LOADING, "tokenizer")
@@ -55,7 +63,10 @@ mode_options = options.combined(
         help='Run many prompts: {"prompt": ...} a line.',
     ),
     click.option(
-        "--batch-size", type=click.IntRange(1, 1024), metavar="N", help="Rows at once. Default: 16."
+        "--batch-size",
+        type=click.IntRange(1, MAX_BATCH_SIZE),
+        metavar="N",
+        help="Rows at once. Default: 16.",
     ),
     click.option("--score", is_flag=True, help="Print the prompt's log-likelihood and perplexity."),
 )
@@ -161,6 +172,10 @@ def command(
         raise UsageError("there is no prompt; give one, or use --prompt-file, a pipe or --chat")
     if chat and not batch:
         _warn_of_message(text, pipe_unread=prompt is not None and not words and "-" not in files)
+    elif text == "" and prompt is None and load is None and not score:
+        terminal.warn("the prompt is empty, so the text continues nothing")
+    if len(words) == 1 and "." in words[0] and os.path.isfile(words[0]):  # noqa: PTH113
+        terminal.warn(f"{words[0]} is taken as the prompt; to read that file, use --prompt-file")
 
     model = runner.load_rwkv(**loading)
     values["state"] = None if load is None else model.load_state(load)
@@ -193,17 +208,29 @@ def _settle_options(values: dict[str, Any], quiet: bool, batch: bool) -> None:
     """Read the files that they name, draw a random seed, and check them all."""
     schema, grammar = values["json_schema"], values["grammar"]
     if schema is not None and not schema.lstrip().startswith("{"):
-        values["json_schema"] = prompts.read_text(schema, MAX_GRAMMAR_LENGTH)
+        values["json_schema"] = _read_rules(schema)
     if grammar is not None:
-        values["grammar"] = prompts.read_text(grammar, MAX_GRAMMAR_LENGTH)
+        values["grammar"] = _read_rules(grammar)
     if values["seed"] == "random" and not batch:  # there, each line draws its own
         values["seed"] = resolved_seed("random")
-        terminal.note(f"[seed {values['seed']}]", quiet)
+        if not quiet:
+            click.echo(f"[seed {values['seed']}]", err=True)
     chosen = TextOptions().updated(values)
     if rwkv_output.is_shaped(values):
-        from runner.text.grammar import asked_for
+        from runner.text.grammar import asked_for, unknown_keywords
 
         asked_for(chosen)
+        if unknown := unknown_keywords(json.loads(chosen.json_schema or "{}")):
+            listed = ", ".join(f"{name!r:.40}" for name in unknown[:5])
+            terminal.warn(f"these are no keywords of JSON Schema, and constrain nothing: {listed}")
+    if any("\\n" in stop for stop in chosen.stop):
+        terminal.warn("--stop takes \\n as two characters; for a line end, write $'\\n'")
+
+
+def _read_rules(path: str) -> str:
+    if not (text := prompts.read_text(path, MAX_GRAMMAR_LENGTH)).strip():
+        raise InputError(f"{prompts.source_name(path)} is empty")
+    return text
 
 
 def _warn_of_message(text: str | None, pipe_unread: bool) -> None:

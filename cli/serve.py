@@ -11,6 +11,7 @@ from runner.cli.options import Command
 from runner.errors import BackendError, UsageError
 from runner.server.limits import Limits
 from runner.speech.options import SpeechOptions
+from runner.text.options import MAX_BATCH_SIZE
 
 _EXTRA = ("prometheus_client", "pydantic", "starlette", "uvicorn", "python_multipart")
 
@@ -45,7 +46,7 @@ def _limit(name: str, text: str, most: int | None = None) -> Callable[[Command],
     "--load-state", type=options.PATH, metavar="FILE", help="Start each text from this RWKV state."
 )
 @rwkv.cache_option
-@_limit("batch-size", "RWKV rows decoded together.", 1024)
+@_limit("batch-size", "RWKV rows decoded together.", MAX_BATCH_SIZE)
 @_limit("max-queue", "Requests in hand for each model.")
 @_limit("max-prompt-tokens", "In one request.")
 @_limit("max-upload-mb", "For one recording.")

@@ -5,13 +5,14 @@ import os
 import secrets
 import shutil
 import stat
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
-from runner.errors import OutputError
+from runner.errors import InputError, OutputError
 
 _DRAFT = ".runner-{}.part"
 _DRAFT_DIGITS = 12
@@ -38,6 +39,19 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         raise
     except OSError as error:
         raise OutputError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def rereadable(pipe: IO[bytes], name: str) -> Iterator[str]:
+    """The path of a temporary copy with that name."""
+    with ExitStack() as stack:
+        try:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="runner-"))
+            with Path(folder, name).open("wb") as copy:
+                shutil.copyfileobj(pipe, copy)
+        except OSError as error:
+            raise InputError(f"cannot copy {name} to a temporary file: {error.strerror}") from error
+        yield copy.name
 
 
 def mode_of(path: str | os.PathLike[str]) -> int:

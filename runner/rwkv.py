@@ -14,7 +14,7 @@ from runner.engine.prefix import CachingEngine, PrefixCache
 from runner.engine.rwkv import RwkvEngine
 from runner.errors import UsageError
 from runner.text.model import RwkvModel
-from runner.text.options import DEFAULT_CACHE_MB, Keywords
+from runner.text.options import DEFAULT_CACHE_MB, MAX_BATCH_SIZE, Keywords
 from runner.text.request import TextRequest
 from runner.text.scoring import Score
 from runner.text.state import RwkvState, read_state
@@ -25,7 +25,6 @@ from runner.weights.names import DEFAULT_RWKV
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-MAX_BATCH_SIZE = 1024
 _LOOKAHEAD = 64  # batches' worth of finished generations that may wait for an earlier, longer one
 
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,11 +11,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Concatenate, ParamSpec, cast
 
+from runner.errors import RunnerWarning
+from runner.files import rereadable
 from runner.jobs.plan import is_stream
 from runner.speech.model import WhisperModel
 from runner.speech.options import SpeechOptions
 from runner.speech.scheduler import Scheduler
-from runner.speech.script import align_script, read_script, rereadable
+from runner.speech.script import align_script, read_script
 from runner.transcripts.segments import Segment
 from runner.transcripts.transcript import Transcript
 
@@ -102,6 +105,7 @@ class Transcription(Iterator[Segment]):
         # Its threads would keep it open for good. At exit, another thread may still be reading it.
         weakref.finalize(self, self._transcriber.close).atexit = False
         self._ready: deque[Segment] = deque()
+        self._given = False  # any segment
 
     def __repr__(self) -> str:
         whole = "" if self.duration is None else f" of {self.duration:.1f}"
@@ -146,11 +150,16 @@ class Transcription(Iterator[Segment]):
         except BaseException:
             self.close()
             raise
+        self._given = True
         return self._ready.popleft()
 
     def read(self) -> Transcript:
         """The segments that are still to come, as a transcript that can be saved."""
-        return Transcript(list(self), self._transcriber.summary())
+        segments = list(self)
+        if self._given and not segments:
+            text = "read() is empty, since every segment was taken before it; call it first"
+            warnings.warn(text, RunnerWarning, stacklevel=2)
+        return Transcript(segments, self._transcriber.summary())
 
     def close(self) -> None:
         """Let go of the source before its end."""

@@ -44,7 +44,7 @@ class _Tally:
 class Notes:
     """The warnings of one read from `start` to `end`. `said` is shared with the other reads."""
 
-    def __init__(self, name: str, said: set[str], start: float = 0, end: float = math.inf) -> None:
+    def __init__(self, name: str, said: list[str], start: float = 0, end: float = math.inf) -> None:
         self.offset = 0.0  # seconds before the joined file that is being read
         self._name, self._said = name, said
         self._start, self._end = start, end
@@ -54,7 +54,7 @@ class Notes:
 
     def say(self, problem: str) -> None:
         if problem not in self._said:
-            self._said.add(problem)
+            self._said.append(problem)
             warnings.warn(f"{self._name} {problem}", RunnerWarning, stacklevel=2)
 
     def note(self, fault: Fault, start: float, end: float | None = None) -> None:

@@ -55,7 +55,7 @@ class Audio:
         self.name = name_of(source)
         self._options = options
         self._max_seconds = math.inf if max_seconds is None else max_seconds
-        self._said: set[str] = set()
+        self.problems: list[str] = []  # that it has warned of, each to follow its name
         self._closed = False
         self._lock = threading.RLock()  # held while any read moves on
         with _explained(self.name), ExitStack() as files:
@@ -129,7 +129,7 @@ class Audio:
     def _blocks(self, read: "_Read") -> Generator[list[Block], None, None]:
         """A block for each stream at a time."""
         start, end = self._options.start_s, float(self._options.end or math.inf)
-        notes = Notes(self.name, self._said, start, end)
+        notes = Notes(self.name, self.problems, start, end)
         if self._options.track is None and len(read.decoder.tracks) > 1:
             notes.say(_other_tracks(read.decoder))
         converter = Converter(self._channels, self._options.channel == "each", notes)

@@ -6,6 +6,8 @@ import hashlib
 import json
 import math
 import os
+import shutil
+import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import runner
-from runner.errors import InputError, OutputError
+from runner.errors import InputError, OutputError, RunnerWarning
 from runner.files import atomic_write
 from runner.speech.options import SpeechOptions
 from runner.transcripts.rules import DEFAULT_LINE_COUNT
@@ -23,7 +25,6 @@ from runner.transcripts.segments import Segment, Update, Word
 FORMAT, VERSION = "runner-journal", 2  # version 1's `resume` had one language
 FOLDER = ".runner-resume"
 _MAX_LINE = 1 << 24  # bytes; a window's line is under 100 kB, and an hour's turns under 50 kB
-_DONE = {"done": True}
 _AS_BEFORE = "as before"  # in place of the speakers' turns, which are long and do not change
 _SAMPLED = 1 << 16  # bytes hashed at each of three places in an input
 
@@ -91,7 +92,7 @@ class Journal:
         self._path = journal_path(output)
         header = {"format": FORMAT, "version": VERSION, "runner": runner.__version__}
         self._header = json.dumps(header | {"settings": settings, "input": stamp}).encode() + b"\n"
-        self._sound = 0  # bytes that count; what follows is torn or stale
+        self._intact = 0  # bytes that count; what follows is torn or stale
         self.last: Update | None = None
         self.windows = 0  # that it holds
         self.done = False
@@ -102,42 +103,43 @@ class Journal:
             raise OutputError(f"another run is writing {output}; wait or stop it")
 
     def recover(self) -> None:
-        """Take up what an earlier run left, as far as it is sound."""
+        """Take up what an earlier run left, as far as it is intact."""
+        self._keep_corrections()
         for entry, end in self._entries():
             if entry is None:
                 self.done = Path(self._output).is_file()
             else:
                 if self.last and entry.resume.get("turns") == _AS_BEFORE:
                     entry.resume["turns"] = self.last.resume.get("turns")
-                self.last, self._sound, self.windows = entry, end, self.windows + 1
+                self.last, self._intact, self.windows = entry, end, self.windows + 1
 
     def add(self, update: Update) -> None:
         resume = dict(update.resume)
         if self.last and resume.get("turns") and resume["turns"] == self._turns:
             resume["turns"] = _AS_BEFORE
         entry = asdict(replace(update, resume=resume))
-        data = (b"" if self._sound else self._header) + _line(entry)
+        data = (b"" if self._intact else self._header) + _line(entry)
         self._turns = update.resume.get("turns")
-        self._file.truncate(self._sound)
+        self._file.truncate(self._intact)
         written = 0
         while written < len(data):  # a filling disk takes part of it, and then raises
             written += self._file.write(data[written:])
-        self._sound += written
+        self._intact += written
         self.last, self.windows = update, self.windows + 1
 
     def segments(self) -> Iterator[Segment]:
         reached = 0
-        for update, end in self._entries() if self._sound else ():
+        for update, end in self._entries() if self._intact else ():
             yield from update.segments if update else ()
-            if (reached := end) == self._sound:
+            if (reached := end) == self._intact:
                 break
-        if reached != self._sound:
+        if reached != self._intact:
             raise OutputError(f"{self._path} was changed during the run; run again")
 
     def finish(self) -> None:
         """The output is in place: keep only what it was made from."""
         with atomic_write(self._path) as file:
-            file.write(self._header + _line(_DONE))
+            file.write(self._header + _line({"done": True, "sha256": _digest(self._output)}))
         self.done = True
 
     def close(self) -> None:
@@ -145,8 +147,23 @@ class Journal:
             _remove(self._path)
         self._file.close()
 
+    def _keep_corrections(self) -> None:
+        """A finished output that has been edited, and is about to be made again, is copied."""
+        with open(self._file.fileno(), "rb", closefd=False) as file:
+            file.seek(0)
+            header, last = file.readline(_MAX_LINE), file.readline(_MAX_LINE)
+        finished = last[9:].startswith(b'{"done"') and Path(self._output).is_file()
+        if not finished or self._is_of_this_work(header):
+            return
+        if (digest := _digest(self._output)).encode() not in last:  # version 1 has none
+            copy = self._path.with_suffix(f".{digest[:8]}.edited")
+            with Path(self._output).open("rb") as edited, atomic_write(copy) as target:
+                shutil.copyfileobj(edited, target)
+            text = f"{self._output} will be made again, as its input or an option has changed"
+            warnings.warn(f"{text}; its old text is kept in {copy}", RunnerWarning, stacklevel=1)
+
     def _entries(self) -> Iterator[tuple[Update | None, int]]:
-        """Each sound line's window, or None for the mark of a finished output, and its end."""
+        """Each intact line's window, or None for the mark of a finished output, and its end."""
         with open(self._file.fileno(), "rb", closefd=False) as file:
             file.seek(0)
             if not self._is_of_this_work(file.readline(_MAX_LINE)):
@@ -154,7 +171,7 @@ class Journal:
             with suppress(ValueError, TypeError, KeyError, OverflowError, RecursionError):
                 while (line := file.readline(_MAX_LINE)) == _checked(line[9:-1]):
                     entry = json.loads(line[9:])
-                    yield None if entry == _DONE else _update(entry), file.tell()
+                    yield None if "done" in entry else _update(entry), file.tell()
 
     def _is_of_this_work(self, header: bytes) -> bool:
         with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
@@ -187,6 +204,10 @@ def _chosen(settings: dict[str, Any]) -> dict[str, Any]:
         given = {name: value for name, value in chosen["limits"].items() if value is not None}
         chosen["limits"] = {"count": DEFAULT_LINE_COUNT} | given
     return chosen
+
+
+def _digest(path: str) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
 
 def _line(entry: dict[str, Any]) -> bytes:

@@ -24,7 +24,7 @@ def load_scheduler(loading: dict[str, Any], options: SpeechOptions, recordings: 
     from runner.speech.scheduler import Scheduler
     from runner.speech.speaker_models import speaker_models
 
-    backend = choose_backend(loading["backend"])
+    backend = choose_backend(loading.get("backend", "auto"))
     readers = start_readers(min(backend.reader_processes, recordings), options)
     loading = loading | {"backend": backend.name}
     model = WhisperModel.load(**loading)

@@ -97,7 +97,10 @@ def _authorised(request: Request, api_key: str) -> bool:
 
 async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, f"{request.method} {request.url.path}: {error.detail}")
+        path = request.url.path
+        known = any(route.path == f"/v1{path}" for route in request.app.routes)
+        message = f"{request.method} {path}: {error.detail}" + f"; try /v1{path}" * known
+        error = ApiError(error.status_code, message)
     elif isinstance(error, ClientDisconnect):
         error = ApiError(499, "the client closed the connection")
     return ApiError.of(error).response()

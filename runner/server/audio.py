@@ -1,5 +1,6 @@
 """/v1/audio/transcriptions and /v1/audio/translations."""
 
+import json
 import math
 from collections.abc import AsyncIterator
 from typing import Any, BinaryIO, Literal
@@ -64,6 +65,10 @@ AudioBody = create_model("AudioBody", __base__=_OpenAiFields, **_option_fields)
 
 async def respond(service: Service, task: str, request: Request) -> Response:
     limited = service.admit(request, "whisper")
+    if not request.headers.get("content-type", "").lower().startswith("multipart/"):
+        raise ApiError(
+            400, "file is missing: send a multipart form, as curl -F file=@a.wav does", "file"
+        )
     form = await cleanup(request).enter_async_context(limited.form(max_files=1, max_fields=64))
     body = AudioBody.parse(_values(form))
     model: WhisperModel = service.find("whisper", body.model)
@@ -76,6 +81,8 @@ async def respond(service: Service, task: str, request: Request) -> Response:
         given["speaker_model"] = service.models["whisper"].speaker_model
     words = "word" in body.timestamp_granularities
     options = SpeechOptions(task=task, initial_prompt=body.prompt, word_timestamps=words, **given)
+    if options.diarize and style == "json":
+        raise ApiError(400, "json shows no speakers; ask for diarized_json", "response_format")
     await run_in_threadpool(model.resolved, options)
     await run_in_threadpool(_check_audio, upload.file, options, service.limits)
     if options.diarize:
@@ -85,7 +92,7 @@ async def respond(service: Service, task: str, request: Request) -> Response:
     pieces = service.start(request, job)
     cleanup(request).callback(lambda: service.monitor.audio_seconds.inc(job.seconds))
     if streamed:
-        return await event_stream(_events(pieces, style == "diarized_json"))
+        return await event_stream(_events(job, pieces, style == "diarized_json"))
     segments = [segment async for segment in pieces]
     assert job.transcriber is not None
     if style.endswith("json"):
@@ -96,9 +103,16 @@ async def respond(service: Service, task: str, request: Request) -> Response:
             spoken = list(map(_diarized, segments))
             answer |= {"task": task, "duration": job.transcriber.duration, "segments": spoken}
         usage = {"type": "duration", "seconds": math.ceil(job.seconds)}
-        return json_response(answer | {"usage": usage})
+        return json_response(answer | {"usage": usage} | _warnings(job))
     writer = FORMATS[style]()
-    return Response("".join(render(writer, segments, {})), media_type=writer.media_type)
+    headers = {f"Runner-{name}": json.dumps(texts) for name, texts in _warnings(job).items()}
+    return Response("".join(render(writer, segments, {})), 200, headers, writer.media_type)
+
+
+def _warnings(job: AudioJob) -> dict[str, list[str]]:
+    """What the command would say on stderr of damage, other tracks and the like."""
+    problems = job.transcriber.problems if job.transcriber else []
+    return {"warnings": [f"the audio {problem}" for problem in problems]} if problems else {}
 
 
 def _values(form: FormData) -> dict[str, Any]:
@@ -142,7 +156,9 @@ def _diarized(segment: Segment) -> dict[str, Any]:
     return {"type": "transcript.text.segment", "id": f"seg_{segment.id}", **own}
 
 
-async def _events(pieces: AsyncIterator[Segment], diarized: bool) -> AsyncIterator[object]:
+async def _events(
+    job: AudioJob, pieces: AsyncIterator[Segment], diarized: bool
+) -> AsyncIterator[object]:
     segments: list[Segment] = []
     async for segment in pieces:
         delta = segment.text if segments else segment.text.lstrip()
@@ -150,4 +166,4 @@ async def _events(pieces: AsyncIterator[Segment], diarized: bool) -> AsyncIterat
         yield {"type": "transcript.text.delta", "delta": delta}
         if diarized:
             yield _diarized(segment)
-    yield {"type": "transcript.text.done", "text": _text(segments)}
+    yield {"type": "transcript.text.done", "text": _text(segments)} | _warnings(job)

@@ -5,6 +5,7 @@ import json
 import re
 import reprlib
 from collections.abc import AsyncIterator
+from difflib import get_close_matches
 from typing import Any, TypeVar
 
 import numpy as np
@@ -130,6 +131,10 @@ class Body(BaseModel):
             raise ApiError(400, f"{path} is missing", param)
         if fault["type"] == "extra_forbidden":
             message = f"{path} = {value} is not supported; leave it out"
+            if meant := get_close_matches(path, cls.model_fields, 1):
+                message += f", or did you mean {meant[0]}?"
+        elif fault["type"] == "is_instance_of":
+            message = f"{path} must be an uploaded file, as curl -F {path}=@a.wav sends it"
         else:
             message = f"{path}: {fault['msg']}, not {value}"
         unsupported = fault["type"] in ("extra_forbidden", "literal_error")

@@ -26,7 +26,7 @@ def mapped(
     def run(item: Item, future: Future[Result]) -> None:
         try:
             future.set_result(function(item))
-        except Exception as error:
+        except BaseException as error:  # or the future would be waited for in vain
             future.set_exception(error)
 
     # Not an executor's threads, which take no work once the program's main thread has ended.

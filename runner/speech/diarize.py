@@ -4,9 +4,7 @@ Overlapping windows are segmented into local speakers, whose speech is embedded 
 Clustering the pieces gives the people, and the windows then vote on who talks in each frame.
 """
 
-from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import count
 from typing import NamedTuple
 
@@ -16,6 +14,7 @@ from numpy.typing import NDArray
 from runner.audio import SAMPLE_RATE
 from runner.backends.host import blas_threads
 from runner.speech import fbank
+from runner.speech.ahead import mapped
 from runner.speech.buffer import Floats, SampleBuffer
 from runner.speech.clustering import centroids
 from runner.speech.speaker_models import FRAME_CENTRE, FRAME_HOP, FRAMES, WINDOW, SpeakerModels
@@ -61,15 +60,12 @@ class EmbeddedWindow(NamedTuple):
 
 def embed_windows(models: SpeakerModels, buffer: SampleBuffer) -> Iterator[EmbeddedWindow]:
     """In order, with one under way on each thread."""
-    pending: deque[Future[EmbeddedWindow]] = deque()
-    with ThreadPoolExecutor(models.threads) as pool:
-        for step, samples in _windows(buffer):
-            # Not on the pool: the BLAS thread count, which this sets, is the whole process's.
-            features = fbank.fbank(np.pad(samples, (0, WINDOW - len(samples))))
-            pending.append(pool.submit(_embedded, models, step, samples, features))
-            if len(pending) > models.threads:
-                yield pending.popleft().result()
-        yield from (each.result() for each in pending)
+    # Not in those threads: the BLAS thread count, which `fbank` sets, is the whole process's.
+    inputs = (
+        (step, samples, fbank.fbank(np.pad(samples, (0, WINDOW - len(samples)))))
+        for step, samples in _windows(buffer)
+    )
+    return mapped(lambda each: _embedded(models, *each), inputs, models.threads)
 
 
 def _windows(buffer: SampleBuffer) -> Iterator[tuple[int, Floats]]:

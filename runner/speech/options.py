@@ -51,8 +51,11 @@ class SpeechOptions(AudioOptions):
         for each in declared(self)[len(declared(AudioOptions)) :]:
             value = getattr(self, each.name)
             label = each.name.replace("_", " ")
-            value = bool(value) if each.kind is bool else checked(each, value, label)
+            is_switch = each.kind is bool and not isinstance(value, str)  # "false" would be true
+            value = bool(value) if is_switch else checked(each, value, label)
             object.__setattr__(self, each.name, value)
+        if not isinstance(self.language, str | None):
+            raise UsageError(f'language must be text, such as "en,de", not {self.language!r:.40}')
         if self.language not in (None, "auto"):
             codes = dict.fromkeys(map(language_code, str(self.language).split(",")))
             object.__setattr__(self, "language", ",".join(codes))

@@ -3,13 +3,15 @@
 import warnings
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from runner.audio import SAMPLE_RATE, AudioOptions, Source, open_audio
+from runner.audio import SAMPLE_RATE, Source, open_audio
 from runner.errors import RunnerWarning
 from runner.speech.buffer import SampleBuffer
+from runner.speech.options import SpeechOptions
+from runner.speech.packing import RECORDED
 from runner.speech.vad import detect_speech
 from runner.transcripts.segments import Word
 
@@ -19,7 +21,6 @@ _LEAD = 0.02  # by which the voice detector is late
 _DOUBT = 0.3  # by which a word's edge may be off
 _FURTHEST = 0.7  # that a word is moved; one deeper in a pause is speech that the detector missed
 _LEAST_WORD = 0.06
-_STRIDE = 256  # chunks that the detector judges at a time
 
 
 class Pause(NamedTuple):
@@ -27,16 +28,15 @@ class Pause(NamedTuple):
     end: float
 
 
-def find_pauses(source: Source, options: AudioOptions) -> list[Pause]:
+def find_pauses(source: Source, options: SpeechOptions) -> list[Pause]:
     """By a second reading of the recording, whose faults the first has already reported."""
-    own = {each.name: getattr(options, each.name) for each in fields(AudioOptions)}
-    mixed = AudioOptions(**own | ({"channel": None} if options.channel == "each" else {}))
-    reached, pauses = mixed.start_s, []
+    mixed = replace(options, channel=None) if options.channel == "each" else options
+    reached, pauses = options.start_s, []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RunnerWarning)
         with open_audio(source, mixed) as audio:
-            buffer = SampleBuffer(audio.streams()[0], round(reached * SAMPLE_RATE))
-            for chunk in detect_speech(buffer, _STRIDE):
+            buffer = SampleBuffer(audio.streams()[0], options.start_sample)
+            for chunk in detect_speech(buffer, RECORDED.stride, options.vad_threshold):
                 if chunk.speech:
                     if chunk.start / SAMPLE_RATE - reached >= LEAST_PAUSE:
                         pauses.append(Pause(reached, chunk.start / SAMPLE_RATE - _LEAD))

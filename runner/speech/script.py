@@ -1,26 +1,24 @@
-"""Putting a script to time: its words take the times of those that the model heard in their place.
+"""Forced alignment: a script's words take the times of those that the model heard in their place.
 
 Speech that the script lacks is passed over. Script that was not heard gets no time, and is listed.
 """
 
-import shutil
-import tempfile
+import re
 import unicodedata
 import warnings
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate, groupby, pairwise
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner.audio import AudioOptions, Source
-from runner.errors import InputError, RunnerWarning
+from runner.audio import Source
+from runner.errors import InputError, RunnerWarning, UsageError
 from runner.models.whisper.languages import LANGUAGES
 from runner.speech.matching import Ints, Letters, match
+from runner.speech.options import SpeechOptions
 from runner.speech.pauses import Pause, clear_of_pauses, find_pauses
 from runner.transcripts.rules import LONG_PAUSE
 from runner.transcripts.segments import Segment, Word
@@ -42,6 +40,9 @@ _SLOWEST = 0.15
 _LEAST_FOUND = 0.4  # of the shorter text; below this, the script is likely not this recording's
 _BY_CHANCE = 0.05  # below this, it surely is not
 _NAMED_PASSAGES = 5  # in the warning
+_MARKED_UP = re.compile(
+    r'(?P<RTF>\{\\rtf)|(?P<JSON>\{\s*")|(?P<WebVTT>WEBVTT)|(?P<SRT>\d+\s+[\d:,]+ -->)'
+)
 
 
 class ScriptWord(NamedTuple):
@@ -60,6 +61,10 @@ class _Place(NamedTuple):
 
 def read_script(text: str) -> list[ScriptWord]:
     """Marks that stand alone, such as a dash, join a word beside them."""
+    if not isinstance(text, str):
+        raise UsageError(f"the script must be the text itself, not {type(text).__name__}")
+    if found := _MARKED_UP.match(text[:1000].lstrip("\ufeff \r\n")):
+        raise InputError(f"the script is {found.lastgroup}; give its words alone, as plain text")
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"the script is over the limit of {MAX_CHARACTERS:,} characters; split it")
     words: list[ScriptWord] = []
@@ -86,29 +91,23 @@ def _letters(text: str) -> str:
     return "".join(char for char in plain if char.isalnum())
 
 
-@contextmanager
-def rereadable(pipe: IO[bytes], name: str) -> Iterator[str]:
-    """The path of a copy, since aligning reads a recording twice."""
-    with tempfile.TemporaryDirectory() as folder:
-        with Path(folder, name).open("wb") as copy:
-            shutil.copyfileobj(pipe, copy)
-        yield copy.name
-
-
 def align_script(
-    script: Sequence[ScriptWord], transcript: Transcript, source: Source, options: AudioOptions
+    script: Sequence[ScriptWord], transcript: Transcript, source: Source, options: SpeechOptions
 ) -> Transcript:
     """`transcript` is the model's, of `source`."""
-    return put_to_time(script, transcript, find_pauses(source, options))
+    return put_to_time(script, transcript, find_pauses(source, options), options.start_s)
 
 
 def put_to_time(
-    script: Sequence[ScriptWord], transcript: Transcript, pauses: Sequence[Pause] = ()
+    script: Sequence[ScriptWord],
+    transcript: Transcript,
+    pauses: Sequence[Pause] = (),
+    begins: float = 0.0,
 ) -> Transcript:
-    """`transcript` has word times. The result's summary lists what is `unspoken`."""
-    heard = _Heard(transcript, pauses)
+    """`transcript` has word times from `begins` on. The result's summary lists the `unspoken`."""
+    heard = _Heard(transcript, pauses, begins)
     if not heard.words:
-        raise InputError("no speech was heard, so the script cannot be put to time")
+        raise InputError("no speech was heard, so the script cannot be aligned")
     places = _places(script, heard)
     timed = [(word, place) for word, place in zip(script, places, strict=True) if place]
     segments = [heard.segment(run, at) for at, run in enumerate(_segments(script, places, heard))]
@@ -157,7 +156,8 @@ def _edge_cost(text: str, boundary: bool) -> int:
 class _Heard:
     """The model's words, as letters that each have a time."""
 
-    def __init__(self, transcript: Transcript, pauses: Sequence[Pause]) -> None:
+    def __init__(self, transcript: Transcript, pauses: Sequence[Pause], begins: float) -> None:
+        self.begins = begins
         listed = [(w, each) for each in transcript.segments for w in each.words or ()]
         listed = [(word, each) for word, each in listed if _letters(word.word)]
         self.words = clear_of_pauses([word for word, _ in listed], pauses)
@@ -182,7 +182,7 @@ class _Heard:
         return self._time(letter, 0) if letter < self._firsts[-1] else self.duration
 
     def end_of(self, letter: int) -> float:
-        return self._time(letter, 1) if letter >= 0 else 0.0
+        return self._time(letter, 1) if letter >= 0 else self.begins
 
     def whole_words(self, first: int, stop: int, low: int, high: int) -> tuple[int, int]:
         """Letters `first` to `stop`, widened to their words' edges if those are `low` to `high`."""
@@ -247,7 +247,7 @@ def _fill(
     after = places[run.stop] if run.stop < len(places) else None
     lengths = [len(script[at].letters) for at in run]
     total, around = sum(lengths), heard.letters.text[max(spare.start - 1, 0) : spare.stop + 1]
-    start, end = before.end if before else 0.0, after.start if after else heard.duration
+    start, end = before.end if before else heard.begins, after.start if after else heard.duration
     if any(map(str.isdigit, around)) and len(spare) <= total <= _MOST_SPELT:
         said = bool(spare) or not (opens and closes)  # figures are far shorter than their words
     else:

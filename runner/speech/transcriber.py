@@ -63,6 +63,7 @@ class Transcriber:
         self.done = False
         self.error: Exception | None = None
         self.duration: float | None = None  # the header's estimate, until the end is reached
+        self.problems: list[str] = []  # of the audio, if this process reads it
         self.timings = {
             "load_s": model.load_s,
             "transcribe_s": 0.0,
@@ -209,6 +210,7 @@ class Transcriber:
         options, origin = self._options, self._start.position
         audio = self._files.enter_context(open_audio(self._source, options, self._max_seconds))
         self._name, self._from_pipe = audio.name, not audio.rereadable
+        self.problems = audio.problems
         known = [float(each) for each in (audio.duration, options.end) if each is not None]
         self.duration = min(known) if audio.duration is not None else None
         loudest = None

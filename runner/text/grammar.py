@@ -18,6 +18,13 @@ MAX_GRAMMAR_PARTS = 1500  # rules and opening brackets
 _REASONING = r"reasoning[lazy]: /(?s:.*)<\/think>/"
 # With any of these, an object's `properties` may not be all the keys that it is meant to have.
 _OPENING = {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "$ref"}
+_KEYWORDS = _OPENING | {
+    *("type", "enum", "const", "default", "examples", "title", "description", "deprecated"),
+    *("readOnly", "writeOnly", "id", "definitions", "oneOf", "properties", "required"),
+    *("maxProperties", "items", "prefixItems", "additionalItems", "minItems", "maxItems"),
+    *("minLength", "maxLength", "pattern", "format", "contentMediaType", "contentEncoding"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "discriminator"),
+}
 # llguidance's formats allow the year 0, any 29 February and a 60th second, which parsers refuse.
 _FOURTH = "(0[48]|[2468][048]|[13579][26])"
 _DATE = rf"([1-9]\d{{3}}-(0[13-9]-..|1.-..|02-([01].|2[0-8]))|([1-9]\d{_FOURTH}|2000)-02-29)"
@@ -83,6 +90,19 @@ def json_rule(schema: Any, label: str, compact: bool = False, lenient: bool = Fa
     return rule if '"oneOf"' in rule or _problem(f"start: {narrow}") else narrow
 
 
+def unknown_keywords(schema: Any) -> list[str]:
+    """JSON Schema passes over them, so a slip of the pen, or an example, would allow anything."""
+    if isinstance(schema, list):
+        return [name for member in schema for name in unknown_keywords(member)]
+    if not isinstance(schema, dict):
+        return []
+    own = [name for name in schema if name not in _KEYWORDS and not name.startswith(("$", "x-"))]
+    inner = [schema.get(name) for name in ("items", "prefixItems", "allOf", "anyOf", "oneOf")]
+    for name in ("properties", "$defs", "definitions"):
+        inner += schema[name].values() if isinstance(schema.get(name), dict) else ()
+    return list(dict.fromkeys(own + unknown_keywords(inner)))
+
+
 def _depth(value: Any, targets: set[str]) -> int:
     """How deeply JSON nests. `targets` gains what its references name."""
     if isinstance(value, dict) and "$ref" in value:
@@ -107,7 +127,7 @@ def _narrowed(schema: Any) -> Any:
                 [*map(_narrowed, inner)] if isinstance(inner, list) else _narrowed(inner)
             )
     if "properties" in schema and not _OPENING & schema.keys():
-        narrow["additionalProperties"] = False
+        narrow = {"type": "object"} | narrow | {"additionalProperties": False}
     if "pattern" not in schema and (pattern := _FORMATS.get(str(schema.get("format")))):
         narrow["pattern"] = pattern
     return narrow
@@ -123,6 +143,8 @@ def refusal(label: str, problem: str) -> UsageError:
     if "does not fetch" in problem:
         problem = "a $ref points outside it, and none is ever fetched; put that part in $defs"
     problem = re.sub(r"^at \d+\(\d+\): failed to compile JSON schema: ", "", problem)
+    types = "object, array, string, integer, number, boolean or null"
+    problem = re.sub(r"Invalid type: (.*)", rf'the type "\1" is none of {types}', problem)
     problem = problem.partition("<backtrace>")[0]
     lines = [line for line in problem.splitlines() if line.strip() and " | " not in line[:8]]
     reason = " ".join(" ".join(lines).replace("<non-verbose/>", "").split()).rstrip(" ^")

@@ -14,6 +14,7 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024  # characters
 MAX_LOGPROBS = 20
 MAX_GRAMMAR_LENGTH = 1 << 20  # characters, of a schema too
+MAX_BATCH_SIZE = 1024
 DEFAULT_CACHE_MB = 256
 
 

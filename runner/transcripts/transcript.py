@@ -70,6 +70,8 @@ def load_transcript(source: str | os.PathLike[str] | BinaryIO) -> Transcript:
             data = source.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
+        if not data and str(name).endswith(".jsonl"):  # of a recording with no speech
+            return Transcript([])
         return _transcript(_parsed(data.decode(json.detect_encoding(data))))
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror or error}") from error
@@ -77,7 +79,8 @@ def load_transcript(source: str | os.PathLike[str] | BinaryIO) -> Transcript:
         raise InputError(f"cannot read {name}: it is not a JSON transcript in UTF-8") from None
     except json.JSONDecodeError as error:
         where = f"{error.msg}: line {error.lineno}, column {error.colno}"
-        raise InputError(f"cannot read {name}: it is damaged, or not JSON ({where})") from None
+        problem = f"it is damaged, or not JSON ({where}); `format='json'` makes a transcript"
+        raise InputError(f"cannot read {name}: {problem}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"cannot read {name}: {error}") from None
 
@@ -112,6 +115,8 @@ def _finite(text: str) -> float:
 
 
 def _transcript(stored: dict[str, Any]) -> Transcript:
+    if "segments" not in stored and isinstance(kind := stored.get("format"), str):
+        raise ValueError(f"it is no transcript: its format is {kind!r:.40}")
     version = _take(stored, "version", int, "the transcript", 1)  # 0.1.0 wrote none
     if version > JSON_VERSION:
         raise ValueError(

@@ -175,3 +175,13 @@ def test_the_api_writes_what_the_command_does(cli):
     assert transcript.render("md") == cli("format", SAMPLE, "-f", "md").out
     with pytest.raises(runner.UsageError, match="for subtitles"):
         transcript.render("md", broadcast=True)
+
+
+def test_the_jsonl_of_a_silent_recording_is_an_empty_transcript(cli):
+    Path("silent.jsonl").touch()
+    assert cli("format", "silent.jsonl") == (0, "", "")
+
+
+def test_a_baseline_is_not_taken_for_a_newer_transcript(cli):
+    code, _, err = cli("format", ROOT / "scripts/baselines/whisper-tiny.json")
+    assert (code, "no transcript" in err) == (1, True)

@@ -333,3 +333,32 @@ def test_many_unknown_fields_give_few_warnings(capfd):
 
 def test_the_help_has_sections_and_examples(cli):
     assert {"Model:", "Sampling:", "Output:", "  Examples:"} <= {*cli("rwkv", "-h").out.split("\n")}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warning"),
+    [
+        (["a", "--json-schema", '{"name": "string"}'], "constrain nothing: 'name'"),
+        (["a", "--json-schema", '{"items": {"propertys": {}}}'], "constrain nothing: 'propertys'"),
+        (["a", "--stop", "\\n"], "two characters"),
+        (["--prompt-file", "empty.txt"], "the prompt is empty"),
+        (["empty.txt"], "use --prompt-file"),
+    ],
+)
+def test_a_likely_slip_gets_a_warning(rwkv, tmp_path, arguments, warning):
+    (tmp_path / "empty.txt").touch()
+    code, _, err = rwkv(*arguments)
+    assert (code, warning in err) == (0, True)
+
+
+def test_a_schema_with_properties_and_no_type_gives_an_object(rwkv):
+    schema = '{"properties": {"a": {"const": 1}}, "required": ["a"]}'
+    for seed in range(4):
+        assert (
+            rwkv("a", "-n", 20, "--seed", seed, "--json-schema", schema).out.strip() == '{"a": 1}'
+        )
+
+
+def test_a_random_seed_is_reported_to_a_script_too(rwkv):
+    _, out, err = rwkv("a", "--seed", "random")
+    assert rwkv("a", "--seed", re.fullmatch(r"\[seed (\d+)\]\n", err)[1]).out == out

@@ -57,6 +57,15 @@ def test_finished_work_needs_no_model_and_keeps_its_corrections(cli, scripted):
     assert (written("out"), scripted.loads) == (WHOLE | {"a.txt": "corrected"}, 1)
 
 
+def test_a_correction_is_copied_before_a_changed_option_replaces_it(cli):
+    cli("whisper", *RUN, "--resume")
+    Path("out/a.txt").write_text("corrected")
+    code, _, err = cli("whisper", *RUN, "--resume", "--language", "de")
+    [copy] = Path("out").rglob("*.edited")
+    assert (code, copy.read_text(), err.count("\n")) == (0, "corrected", 1)
+    assert str(copy) in err and Path("out/a.txt").read_text() == WHOLE["a.txt"]
+
+
 def test_an_upgrade_keeps_finished_and_half_done_work(cli, scripted, interrupted, monkeypatch):
     Path("out/a.txt").write_text("corrected")
     monkeypatch.setattr(runner, "__version__", "99.0")

@@ -137,6 +137,7 @@ def test_silence_gives_an_empty_transcript(server):
         ({"temperature": 1.5}, "temperature"),
         ({"response_format": "docx"}, "response_format"),
         ({"extra_body": {"speakers": "3-2"}}, "a count or a range"),
+        ({"extra_body": {"diarize": True}}, "shows no speakers"),
         ({"timestamp_granularities": ["word"]}, "needs verbose_json"),
         ({"stream": True, "response_format": "srt"}, "not srt"),
         ({"include": ["logprobs"]}, "include"),
@@ -283,3 +284,12 @@ def test_eight_uploads_share_a_batch_and_each_gets_its_own_text(whisper, monkeyp
             submit(job)
         assert [answer.result().text for answer in answers] == alone
     assert max(sizes) >= 4  # on a CPU they join a step apart, and the shortest soon leave
+
+
+def test_damage_is_told_to_the_client(server):
+    create = server.client.audio.transcriptions.with_raw_response.create
+    upload = {"model": "whisper", "file": ("cut.wav", HELLO.read_bytes()[:60_000])}
+    with pytest.warns(runner.RunnerWarning):
+        [in_body] = json.loads(create(**upload).content)["warnings"]
+        [in_header] = json.loads(create(**upload, response_format="srt").headers["Runner-Warnings"])
+    assert "cut short" in in_body and in_header == in_body

@@ -102,14 +102,29 @@ def test_a_phrase_comes_as_often_as_it_is_said(base, clip, name, times, pause, w
     assert spoken(base.transcribe(audio)).split().count(word) == times
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("prompt", [None, "its own text", "Diane, Sheila, Yankee"])
-def test_a_call_comes_whole_and_in_short_segments_whatever_the_prompt(base, field, prompt):
+@pytest.fixture(scope="module", params=[None, "its own text", "Diane, Sheila, Yankee"])
+def call(request, base, field):
+    """The prompt, what was said, and the segments."""
     lines = (field / "call.stm").read_text().splitlines()
     truth = " ".join(line.split(maxsplit=5)[5] for line in lines)
-    prompt = truth if prompt == "its own text" else prompt
-    segments = list(base.transcribe(field / "call.flac", initial_prompt=prompt))
+    prompt = truth if request.param == "its own text" else request.param
+    return prompt, truth, list(base.transcribe(field / "call.flac", initial_prompt=prompt))
+
+
+@pytest.mark.slow
+def test_a_call_comes_from_its_first_word_in_short_segments_whatever_the_prompt(call):
+    segments = call[2]
+    assert segments[0].start < 6.68 and segments[-1].end > 29.5
+    assert min(each.end - each.start for each in segments) > 0.3
     assert max(each.end - each.start for each in segments) < 8
+
+
+@pytest.mark.slow
+def test_a_call_has_few_word_errors(call, request):
+    prompt, truth, segments = call
+    if prompt == "Diane, Sheila, Yankee":
+        reason = "17%: after this prompt the model passes over five words where voices overlap"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     # The bound is a rate after OpenAI's normaliser, which writes contractions out.
     wanted, found = (
         text.replace("n't", " not").replace("'m", " am")

@@ -90,6 +90,27 @@ def test_figures_and_a_swallowed_word_count_as_said(script, heard):
     assert result.segments[-1].end == pytest.approx(0.4 * len(heard.split()), abs=0.05)
 
 
+def test_no_word_is_timed_before_the_range_begins():
+    talk = runner.Transcript([paced("was made by a computer.", 62)], {"duration": 70})
+    script = read_script("Hello, and welcome! This was made by a computer.")
+    with pytest.warns(runner.RunnerWarning, match="were not heard"):
+        assert put_to_time(script, talk, begins=62).segments[0].start >= 62
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("SRT", "1\n00:00:01,000 --> 00:00:02,000\nHello"),
+        ("WebVTT", "WEBVTT\n\nHello"),
+        ("JSON", '{"text": "Hello"}'),
+        ("RTF", "{\\rtf1 Hello}"),
+    ],
+)
+def test_a_script_that_is_not_plain_text_is_refused(kind, text):
+    with pytest.raises(runner.InputError, match=kind):
+        read_script(text)
+
+
 def test_a_script_without_spaces_is_timed_by_the_character():
     heard = spoken(("這個", 1, 2), ("問題", 2, 3), ("很重要", 4, 5.5))
     result, said = aligned("这个问题，很重要。", heard)

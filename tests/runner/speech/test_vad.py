@@ -69,6 +69,12 @@ def test_quiet_speech_after_loud_speech_is_found(decibels):
     assert second[first].mean() > 0.95
 
 
+def test_a_word_after_faint_hiss_is_found_as_it_is_after_silence():
+    word = np.r_[silence(5.12), hello_chunks()[:20].ravel() / 10, silence(1.024)]
+    found, clean = speech_in(word + hiss(7, 3e-4)[: len(word)]), speech_in(word)
+    assert clean.sum() > 8 and found[clean].mean() > 0.9
+
+
 @pytest.mark.parametrize("sound", [silence(9), hiss(9, 1e-4), hiss(9, 0.1), tone(9)])
 def test_other_sounds_are_not_speech(sound):
     assert not speech_in(sound).any()
