@@ -104,7 +104,7 @@ def read_batch(path: str) -> str:
     return text
 
 
-class Request(NamedTuple):
+class BatchLine(NamedTuple):
     label: dict[str, Any]  # its `line`, and any `id`
     prompt: str | list[Any]
     options: dict[str, Any]
@@ -112,7 +112,7 @@ class Request(NamedTuple):
 
 def batch_requests(
     text: str, name: str, known: Collection[str], chat: bool
-) -> Iterator[Request | InputError]:
+) -> Iterator[BatchLine | InputError]:
     """Each line that is not blank, or what is wrong with it. `known` is the options' names."""
     ignored: set[str] = set()  # fields that are no option, such as a data set's own
     for number, found in enumerate(re.finditer("^.*", text, re.M), 1):
@@ -135,7 +135,7 @@ def batch_requests(
             yield InputError(f"{name}, line {number}: {error}")
         else:
             own = {key: v for key, v in fields.items() if key in known and v is not None}
-            yield Request(label, prompt, own)
+            yield BatchLine(label, prompt, own)
 
 
 def _parse(line: str) -> dict[str, Any]:

@@ -183,9 +183,9 @@ def command(
         options.check_target(save, load)  # a saved state may replace itself; a tuned one is weights
     if chat:
         values |= turn
-    output = rwkv_output.Output(model, output_format, quiet)
+    output = rwkv_output.Printer(model, output_format, quiet)
     if batch:
-        job = rwkv_batch.Batch(model, output, prompts.source_name(batch), values)
+        job = rwkv_batch.BatchFile(model, output, prompts.source_name(batch), values)
         context.exit(
             job.score(text or "") if score else job.run(text or "", chat, size or BATCH_SIZE)
         )

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from runner.cli import prompts, terminal
-from runner.cli.rwkv_output import Output, is_shaped, warn_if_cut
+from runner.cli.rwkv_output import Printer, is_shaped, warn_if_cut
 from runner.errors import InputError, RunnerError
 
 if TYPE_CHECKING:
     from runner import Generation, Rwkv
 
 
-class Batch:
-    def __init__(self, model: "Rwkv", output: Output, name: str, settings: dict[str, Any]) -> None:
+class BatchFile:
+    def __init__(self, model: "Rwkv", output: Printer, name: str, settings: dict[str, Any]) -> None:
         self.model, self.output, self.name, self.settings = model, output, name, settings
         self.failed = self.hinted = False
         self.printed = 0
@@ -57,7 +57,7 @@ class Batch:
                 self._print(label | self.output.score_record(score), f"{score.perplexity:.4f}")
         return self._end()
 
-    def _requests(self, text: str, chat: bool = False) -> Iterator[prompts.Request]:
+    def _requests(self, text: str, chat: bool = False) -> Iterator[prompts.BatchLine]:
         known = self.settings.keys() - {"state"}
         for request in prompts.batch_requests(text, self.name, known, chat):
             if isinstance(request, InputError):

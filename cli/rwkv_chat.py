@@ -9,7 +9,7 @@ from contextlib import redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any
 
 from runner.cli import signals, terminal
-from runner.cli.rwkv_output import Output, is_shaped, warn_if_cut
+from runner.cli.rwkv_output import Printer, is_shaped, warn_if_cut
 from runner.errors import InputError, UsageError
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ Ctrl-C stops a reply. End a line with \\ to go on; pasted lines are one message.
 _PASTE_S = 0.05  # lines that come this soon after one another were pasted
 
 
-def converse(model: "Rwkv", output: Output, settings: dict[str, Any], save: str | None) -> None:
+def converse(model: "Rwkv", output: Printer, settings: dict[str, Any], save: str | None) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
 

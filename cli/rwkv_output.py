@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Output:
+class Printer:
     model: "Rwkv"
     format: str
     quiet: bool

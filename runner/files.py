@@ -14,8 +14,8 @@ from typing import IO, BinaryIO
 
 from runner.errors import InputError, OutputError
 
-_DRAFT = ".runner-{}.part"
-_DRAFT_DIGITS = 12
+_TEMPORARY = ".runner-{}.part"
+_DIGITS = 12
 
 
 @contextmanager
@@ -27,14 +27,14 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
                 yield file
             return
         target = Path(os.path.realpath(path))  # a symbolic link stays one
-        with new_draft(target.parent, Path.touch) as draft:
-            with draft.open("wb") as file:
+        with new_temporary(target.parent, Path.touch) as temporary:
+            with temporary.open("wb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
             if mode := mode_of(target):
-                draft.chmod(mode)
-            draft.replace(target)
+                temporary.chmod(mode)
+            temporary.replace(target)
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -63,30 +63,30 @@ def mode_of(path: str | os.PathLike[str]) -> int:
 
 
 @contextmanager
-def new_draft(folder: Path, create: Callable[[Path], None]) -> Iterator[Path]:
+def new_temporary(folder: Path, create: Callable[[Path], None]) -> Iterator[Path]:
     """A hidden file or folder, removed on leaving unless it has been renamed.
 
     It is locked meanwhile, so one that nobody holds was left by a process that was killed.
     """
-    remove_abandoned_drafts(folder.absolute())
+    remove_abandoned(folder.absolute())
     with ExitStack() as stack:
         while True:
-            draft = folder / _DRAFT.format(secrets.token_hex(_DRAFT_DIGITS // 2))
-            stack.callback(_remove, draft)
-            create(draft)
+            temporary = folder / _TEMPORARY.format(secrets.token_hex(_DIGITS // 2))
+            stack.callback(_remove, temporary)
+            create(temporary)
             with suppress(OSError):  # a file system that has no locks goes without
-                stack.enter_context(_locked(draft, fcntl.LOCK_SH))
-            if draft.exists():  # else another run removed it just before it was locked
+                stack.enter_context(_locked(temporary, fcntl.LOCK_SH))
+            if temporary.exists():  # else another run removed it just before it was locked
                 break
-        yield draft
+        yield temporary
 
 
 @lru_cache(1024)  # once for each folder, or writing many files into one would be quadratic
-def remove_abandoned_drafts(folder: Path) -> None:
+def remove_abandoned(folder: Path) -> None:
     with suppress(OSError):
-        for draft in folder.glob(_DRAFT.format("[0-9a-f]" * _DRAFT_DIGITS)):
-            with suppress(OSError), _locked(draft, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                _remove(draft)
+        for temporary in folder.glob(_TEMPORARY.format("[0-9a-f]" * _DIGITS)):
+            with suppress(OSError), _locked(temporary, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                _remove(temporary)
 
 
 @contextmanager
@@ -99,9 +99,9 @@ def _locked(path: Path, how: int) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _remove(draft: Path) -> None:
+def _remove(temporary: Path) -> None:
     with suppress(OSError):
-        if draft.is_dir():
-            shutil.rmtree(draft)
+        if temporary.is_dir():
+            shutil.rmtree(temporary)
         else:
-            draft.unlink()
+            temporary.unlink()

@@ -55,7 +55,7 @@ def speaker_turns(hours: float) -> Callable[[], object]:
             second = (step * diarize.STEP + int(frames[0])) * diarize.FRAME_SECONDS
             voice = voices[int(second / TURN_S) % PEOPLE] + random.normal(0, 0.03, 192)
             unit = (voice / np.linalg.norm(voice)).astype(np.float16)
-            pieces.append(diarize.Piece(frames, 2.0, unit))
+            pieces.append(diarize.Excerpt(frames, 2.0, unit))
         windows.append(diarize.EmbeddedWindow(step, pieces, one_talks))
     segments = talk(hours).segments
 
@@ -75,7 +75,7 @@ def script_alignment(hours: float) -> Callable[[], object]:
         for s in heard.segments
         if s.id % 50
     ]
-    return lambda: script.put_to_time(script.read_script("\n".join(lines)), heard)
+    return lambda: script.time_script(script.read_script("\n".join(lines)), heard)
 
 
 def broadcast_subtitles(hours: float) -> Callable[[], object]:

@@ -18,7 +18,7 @@ from runner.weights import pickles
 from runner.weights.mapped import Arrays, Lazy, Malformed, MappedFile, byte_count, reading, sizes
 
 MAX_PICKLE_BYTES = 16 << 20  # a tensor's entry takes about 150
-MAX_COMPRESSION_RATIO = 100  # weights hardly compress, so more is a zip bomb
+COMPRESSION_RATIO_THRESHOLD = 100  # weights hardly compress, so more is a zip bomb
 
 _STORAGES = {
     "BFloat16": ml_dtypes.bfloat16,
@@ -50,7 +50,7 @@ class _Member:
         self.deflated = info.compress_type != zipfile.ZIP_STORED
         file.check(self.start, self.stored_size)
         most = (
-            self.stored_size * MAX_COMPRESSION_RATIO + (1 << 16)
+            self.stored_size * COMPRESSION_RATIO_THRESHOLD + (1 << 16)
             if self.deflated
             else self.stored_size
         )

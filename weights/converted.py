@@ -11,7 +11,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from runner.errors import OutputError
-from runner.files import atomic_write, mode_of, new_draft, remove_abandoned_drafts
+from runner.files import atomic_write, mode_of, new_temporary, remove_abandoned
 from runner.weights import safetensors
 from runner.weights.checkpoint import Checkpoint
 from runner.weights.mapped import reading
@@ -24,27 +24,27 @@ _WEIGHTS = "model.safetensors"
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """A draft whose files appear at `path`, which must be new or empty, once they are whole."""
+    """A temporary whose files appear at `path`, which must be new or empty, once they are whole."""
     try:
         target = Path(os.path.realpath(path))
         # An empty folder is filled, not replaced: it may be a mount point, or the current one.
         if exists := bool(mode_of(path)):
-            remove_abandoned_drafts(target)
+            remove_abandoned(target)
             _require_empty(path)
-        with new_draft(
+        with new_temporary(
             target if exists else target.parent, partial(Path.mkdir, parents=True)
-        ) as draft:
-            yield draft
+        ) as temporary:
+            yield temporary
             if exists:
-                _require_empty(path, but=draft.name)
-                for file in sorted(draft.iterdir(), key=lambda file: file.name == _WEIGHTS):
+                _require_empty(path, but=temporary.name)
+                for file in sorted(temporary.iterdir(), key=lambda file: file.name == _WEIGHTS):
                     file.rename(target / file.name)  # the weights last: they make it a model
             else:
-                draft.rename(target)  # fails if something has been put there meanwhile
+                temporary.rename(target)  # fails if something has been put there meanwhile
     except OSError as error:
         raise OutputError(f"cannot write {path}: {error.strerror or error}") from error
     except OutputError as error:
-        if isinstance(error.__cause__, OSError):  # name the folder, not its draft
+        if isinstance(error.__cause__, OSError):  # name the folder, not its temporary
             raise OutputError(f"cannot write {path}: {error.__cause__.strerror}") from error
         raise
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import InputError, ModelError, RunnerWarning
+from runner.models.byte_level import bpe_encoder, from_byte_level
 from runner.models.rwkv import vocabulary
 from runner.weights.checkpoint import Checkpoint
 
@@ -120,10 +121,8 @@ class NeoxTokenizer(Tokenizer):
     """Byte-level BPE, from a tokenizer.json."""
 
     def __init__(self, document: dict[str, Any]) -> None:
-        import tokenizers
-
         tokens = {
-            index: vocabulary.from_byte_level(token)
+            index: from_byte_level(token)
             for token, index in document["model"]["vocab"].items()
             if " " not in token  # runs of spaces are added tokens, and spelled plainly
         }
@@ -132,8 +131,7 @@ class NeoxTokenizer(Tokenizer):
         self.size = max(tokens) + 1
         self._pieces = tokens
         whole = document | {"truncation": None, "padding": None}
-        loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(whole))
-        self._bpe = loaded.compile() if hasattr(loaded, "compile") else loaded  # since 1.0
+        self._bpe = bpe_encoder(json.dumps(whole))
 
     def _encode(self, data: bytes) -> Iterator[int]:
         """In parts, since the library keeps some hundred bytes for each token."""

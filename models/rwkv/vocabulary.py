@@ -9,15 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from runner.models.byte_level import from_byte_level
 from runner.weights.packaged import WORLD_VOCABULARY
 
 MAX_IDS = 1 << 20
 
-# Byte-level tokenizers spell printable bytes as themselves, and the rest from U+0100 up.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_SPELLINGS = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
-}
 # What `repr` writes for a str or bytes.
 _LITERAL = re.compile(rb"""(b?)(['"])([^\\]*(?:\\[\\'"abfnrtvxuU][^\\]*)*)\2""")
 
@@ -25,10 +21,6 @@ _LITERAL = re.compile(rb"""(b?)(['"])([^\\]*(?:\\[\\'"abfnrtvxuU][^\\]*)*)\2""")
 def packaged_world() -> Path:
     """The copy in BlinkDL's `rwkv` package."""
     return WORLD_VOCABULARY.path("name a tokenizer")
-
-
-def from_byte_level(spelling: str) -> bytes:
-    return bytes([_SPELLINGS[character] for character in spelling])
 
 
 def from_lines(data: bytes) -> list[bytes]:

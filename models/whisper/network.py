@@ -151,13 +151,13 @@ class Decoder(Layer):
         self.head = builder.linear(head, self.vocabulary, width)
         self.token_embedding = builder.embedding("token_embedding")
         self.positions = self.backend.constant(builder.array("positional_embedding", None, width))
-        self.context = len(self.positions)  # the most tokens in a sequence
+        self.n_text_ctx = len(self.positions)  # the most tokens in a sequence
         self.blocks = [DecoderBlock(part, width) for part in builder.numbered("blocks")]
         self.ln = builder.layer_norm("ln", width)
 
     def new_cache(self, rows: int) -> list[KvCache]:
         """For self-attention. Slot 0 is no row's, since a step's spare rows write there."""
-        return [self.backend.new_cache(1 + rows * self.context, self.width) for _ in self.blocks]
+        return [self.backend.new_cache(1 + rows * self.n_text_ctx, self.width) for _ in self.blocks]
 
     def new_audio(self, windows: int) -> list[KeysValues]:
         """Room for the cross-attention keys and values of this many windows."""

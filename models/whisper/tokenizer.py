@@ -9,18 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import ModelError
+from runner.models.byte_level import bpe_encoder, from_byte_level, to_byte_level
 from runner.models.whisper.languages import LANGUAGES
 
 TIMESTAMPS = 1501  # tokens for 0 to 30 s
 TIMESTAMPS_PER_SECOND = 50
 
 _ENGLISH_ONLY_EOT = 50256  # the `.en` models keep GPT-2's vocabulary, which ends here
-
-# Byte-level BPE spells each byte as one character: itself if visible, else one from U+0100 up.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_INVISIBLE = sorted(set(range(0x100)) - set(_VISIBLE))
-_SPELLING = {byte: 0x100 + rank for rank, byte in enumerate(_INVISIBLE)}
-_UNSPELLING = {letter: byte for byte, letter in _SPELLING.items()}
 
 # What captions use for speaker tags, sound effects and music, none of which is spoken.
 _MARKUP = (
@@ -69,7 +64,7 @@ class Tokenizer:
         self.multilingual = self.eot != _ENGLISH_ONLY_EOT
         codes = [code for code in LANGUAGES if f"<|{code}|>" in added]
         self.languages = {code: marker(code) for code in codes} if self.multilingual else {}
-        self.space = self._ids[_spell(" ")]
+        self.space = self._ids[to_byte_level(" ")]
         self._spellings = dict(zip(self._ids.values(), self._ids, strict=True))
         never = [self.sot, *self.tasks.values(), marker("startoflm"), self.sot_prev]
         never += [self.no_speech, self.no_timestamps]
@@ -83,9 +78,9 @@ class Tokenizer:
     def _unspoken(self) -> set[int]:
         # A hyphen or an apostrophe may be inside a word, but cannot open one.
         whole = [" -", " '", *(space + mark for mark in _MARKUP for space in ("", " "))]
-        found = {self._ids.get(_spell(text)) for text in whole}
+        found = {self._ids.get(to_byte_level(text)) for text in whole}
         # A note may take several tokens; ruling out the first is enough.
-        for spelt in (_spell(space + note) for note in _MUSIC for space in ("", " ")):
+        for spelt in (to_byte_level(space + note) for note in _MUSIC for space in ("", " ")):
             starts = (self._ids.get(spelt[:length]) for length in range(len(spelt), 1, -1))
             found.add(next((token for token in starts if token is not None), None))
         return {token for token in found if token is not None}
@@ -115,21 +110,17 @@ class Tokenizer:
 
     def _bytes(self, token: int) -> bytes:
         spelt = self._spellings.get(token, "") if token < self.eot else ""
-        return spelt.translate(_UNSPELLING).encode("latin-1", "replace")
+        try:
+            return from_byte_level(spelt)
+        except KeyError:  # a fine-tune's added token is spelled plainly
+            return spelt.encode(errors="replace")
 
     @cached_property
     def _encoder(self) -> Any:
-        import tokenizers
-
         try:
-            loaded: Any = tokenizers.Tokenizer.from_file(str(self._path))
-            return loaded.compile() if hasattr(loaded, "compile") else loaded  # since 1.0
+            return bpe_encoder(self._path.read_text("utf-8"))
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"cannot read the tokenizer {self._path}: {error}") from error
-
-
-def _spell(text: str) -> str:
-    return text.encode().decode("latin-1").translate(_SPELLING)
 
 
 def _member(document: str, name: str, bracket: str) -> Any:

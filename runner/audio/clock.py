@@ -22,7 +22,7 @@ Frame = TypeVar("Frame")
 
 
 @dataclass(slots=True)
-class Piece:
+class FrameTiming:
     """What the clock needs to know of a frame."""
 
     stamp: float | None  # seconds on the container's clock; None if it has none
@@ -47,13 +47,13 @@ class Clock(Generic[Frame]):
         """Where a joined file would start: what was too little to fill must not add up."""
         return self.due + (self._unfilled if _ROUNDING < self._unfilled <= MAX_JITTER else 0)
 
-    def time_of(self, piece: Piece) -> float:
+    def time_of(self, piece: FrameTiming) -> float:
         """By its timestamp if it has one, and else by the count."""
         if piece.stamp is None or not abs(piece.stamp + self.offset) < MAX_SECONDS:
             return self.due + piece.pause
         return piece.stamp + self.offset
 
-    def pass_over(self, piece: Piece, settle: bool = False) -> None:
+    def pass_over(self, piece: FrameTiming, settle: bool = False) -> None:
         """Go past a piece that is not wanted.
 
         Vorbis stamps some frames late and none early, so `settle` keeps a count that is lower.
@@ -67,9 +67,11 @@ class Clock(Generic[Frame]):
             time = self.due
         self.due = time + piece.seconds
 
-    def place(self, frames: Iterator[tuple[Piece, Frame]]) -> Iterator[tuple[float, bool, Frame]]:
+    def place(
+        self, frames: Iterator[tuple[FrameTiming, Frame]]
+    ) -> Iterator[tuple[float, bool, Frame]]:
         """Each frame with its time, and whether that breaks the count."""
-        ahead: deque[tuple[Piece, Frame]] = deque()
+        ahead: deque[tuple[FrameTiming, Frame]] = deque()
         while item := (ahead.popleft() if ahead else next(frames, None)):
             piece, frame = item
             step = self.time_of(piece) - self.due
@@ -86,9 +88,9 @@ class Clock(Generic[Frame]):
     def _lasting(
         self,
         step: float,
-        piece: Piece,
-        ahead: deque[tuple[Piece, Frame]],
-        frames: Iterator[tuple[Piece, Frame]],
+        piece: FrameTiming,
+        ahead: deque[tuple[FrameTiming, Frame]],
+        frames: Iterator[tuple[FrameTiming, Frame]],
     ) -> float:
         """How much of a step in the timestamps all the next frames share."""
         counted = piece.seconds
@@ -110,7 +112,7 @@ class Clock(Generic[Frame]):
                 break
         return step
 
-    def _move(self, step: float, piece: Piece) -> None:
+    def _move(self, step: float, piece: FrameTiming) -> None:
         before = self.due
         if step < -_MAX_OVERLAP:
             self._reset(step)

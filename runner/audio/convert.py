@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from runner.audio.decoded import BLOCK_SAMPLES, Chunk, Samples
+from runner.audio.decoded import BLOCK_SAMPLES, DecodedAudio, Samples
 from runner.audio.downmix import Downmix
 from runner.audio.notes import Fault, Notes
 from runner.audio.options import SAMPLE_RATE
@@ -30,7 +30,7 @@ class Converter:
         self._taken = 0  # where the run's input ends, at its own rate
         self._given = 0  # where its output ends, at 16 kHz
 
-    def convert(self, chunks: Iterable[Chunk], start: float) -> Iterator[Converted]:
+    def convert(self, chunks: Iterable[DecodedAudio], start: float) -> Iterator[Converted]:
         """The sound from `start` seconds on, after a little that is not to be used."""
         reached, hinted = max(start - SETTLING, 0), False
         for chunk in chunks:
@@ -60,7 +60,7 @@ class Converter:
             )
         return found
 
-    def _start_run(self, chunk: Chunk, start: int) -> None:
+    def _start_run(self, chunk: DecodedAudio, start: int) -> None:
         layout = rate, channels, centre = chunk.rate, len(chunk.planes), chunk.centre
         if layout != self._layout:
             self.hint()
@@ -98,7 +98,7 @@ class Converter:
         self._given += len(streams[0])
         return start, streams
 
-    def _mended(self, chunk: Chunk) -> Samples:
+    def _mended(self, chunk: DecodedAudio) -> Samples:
         planes = chunk.planes
         peak = np.maximum(-planes.min(), planes.max())
         if peak <= _LOUDEST:
@@ -107,10 +107,10 @@ class Converter:
                     "is far above full scale, which garbles it; floats should be -1 to 1"
                 )
             return planes
-        sound = np.abs(planes) <= _LOUDEST
-        times = (chunk.start + np.flatnonzero(~sound.all(axis=0))) / chunk.rate - self._notes.offset
+        valid = np.abs(planes) <= _LOUDEST
+        times = (chunk.start + np.flatnonzero(~valid.all(axis=0))) / chunk.rate - self._notes.offset
         self._notes.note(Fault.NOT_FINITE, times[0], times[-1])
-        return np.where(sound, planes, np.float32(0))
+        return np.where(valid, planes, np.float32(0))
 
 
 class _Resampler:

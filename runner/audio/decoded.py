@@ -14,7 +14,7 @@ BLOCK_SAMPLES = 1 << 17  # read at a time, over all channels
 Samples = NDArray[np.float32]
 
 
-class Chunk(NamedTuple):
+class DecodedAudio(NamedTuple):
     """Decoded sound at its own rate."""
 
     start: int  # in samples at `rate`
@@ -23,7 +23,9 @@ class Chunk(NamedTuple):
     centre: int | None = None  # the channel that holds a surround track's dialogue
 
 
-Chunks = Generator[Chunk, None, float]  # returns the time at which the file ends, in seconds
+Decoding = Generator[
+    DecodedAudio, None, float
+]  # returns the time at which the file ends, in seconds
 
 
 class Decoder(Protocol):
@@ -34,7 +36,7 @@ class Decoder(Protocol):
     tracks: Sequence[str]  # a label for each audio track; may be empty if there is only one
     track: int  # the one that is read, from 1
 
-    def chunks(self, start: float, notes: Notes) -> Chunks:
+    def chunks(self, start: float, notes: Notes) -> Decoding:
         """All the sound from `start` seconds on, and perhaps some before."""
 
     def close(self) -> None: ...

@@ -9,11 +9,11 @@ from typing import Any
 import av
 from av.container import InputContainer
 
-from runner.audio.clock import Piece
+from runner.audio.clock import FrameTiming
 from runner.audio.decoded import Undecodable
 from runner.audio.notes import Fault
 from runner.audio.options import MAX_CHANNELS, MAX_RATE, MIN_RATE
-from runner.audio.stream import Callbacks, SeekableCallbacks, Span, Stream
+from runner.audio.stream import Callbacks, FileSlice, SeekableCallbacks, Stream
 
 # Only formats that hold their own audio. Playlists, concat lists and the like name other files
 # and URLs, so they are not here; nor is any protocol with which one could be opened.
@@ -41,14 +41,14 @@ _MAX_INTERLEAVE = 2.0  # seconds by which the tracks of a broadcast lie apart
 _TAG = re.compile(rb"\0*(ID3|TAG|APETAGEX|LYRICSBEGIN)")
 _PADDING = re.compile(rb"\0{1,4096}\Z")
 
-Frames = Iterator[tuple[Piece, av.AudioFrame]]
+Frames = Iterator[tuple[FrameTiming, av.AudioFrame]]
 
 
 class Demuxer:
     def __init__(self, stream: Stream, track: int | None, options: dict[str, str]) -> None:
         self._stream = stream
         source: Any
-        if isinstance(stream, Span):
+        if isinstance(stream, FileSlice):
             self._callbacks: Callbacks = SeekableCallbacks(stream)
             descriptor = stream.descriptor()
             source = self._callbacks if descriptor is None else io.FileIO(descriptor, closefd=False)
@@ -107,7 +107,7 @@ class Demuxer:
         self.fault, self.failures = None, 0
         return True
 
-    def undecoded(self) -> Iterator[Piece]:
+    def undecoded(self) -> Iterator[FrameTiming]:
         """A piece for each packet, at a fraction of the cost. `frames` goes on from the last."""
         self._codec.flush_buffers()
         for packet in (packets := self._packets):
@@ -117,7 +117,7 @@ class Demuxer:
             if self._openers and memoryview(packet)[0] not in self._openers:
                 self._fail(packet, 0)
             stamp = packet.pts * self._tick if self.stamped and packet.pts is not None else None
-            yield Piece(stamp, packet.duration * self._tick, self._pause, self.fault)
+            yield FrameTiming(stamp, packet.duration * self._tick, self._pause, self.fault)
             self.fault, self.failures, self._pause = None, 0, 0.0
 
     def frames(self) -> Frames:
@@ -137,7 +137,7 @@ class Demuxer:
                     self._fail(packet, 0)
                     continue
                 stamp = pts * tick if stamped and pts is not None else None
-                yield Piece(stamp, frame.samples / rate, self._pause, self.fault), frame
+                yield FrameTiming(stamp, frame.samples / rate, self._pause, self.fault), frame
                 self.fault, self.failures, self._pause = None, 0, 0.0
 
     def _fail(self, packet: Any, seconds: float) -> None:
@@ -212,7 +212,7 @@ class Demuxer:
         self.last_byte = max(position, self.last_byte)
 
     def _is_tag(self, start: int, end: int) -> bool:
-        if isinstance(self._stream, Span):
+        if isinstance(self._stream, FileSlice):
             return _TAG.match(self._stream.at(start, 16)) is not None
         return end - start <= _MAX_PIPED_TAG_BYTES
 

@@ -8,11 +8,11 @@ import av
 import numpy as np
 
 from runner.audio import headers
-from runner.audio.clock import MAX_JITTER, Clock, Piece
+from runner.audio.clock import MAX_JITTER, Clock, FrameTiming
 from runner.audio.decoded import (
     BLOCK_SAMPLES,
-    Chunk,
-    Chunks,
+    DecodedAudio,
+    Decoding,
     Undecodable,
     centre_of,
     check_layout,
@@ -22,7 +22,7 @@ from runner.audio.demuxer import UNPARSED, Demuxer, Frames
 from runner.audio.joins import MAX_SEARCHED_BYTES, Link
 from runner.audio.notes import Fault, Notes
 from runner.audio.options import MAX_SECONDS
-from runner.audio.stream import Span, Stream
+from runner.audio.stream import FileSlice, Stream
 
 # These state their length; for the rest FFmpeg measures or guesses it.
 _STATE_LENGTH = {"aiff", "ape", "avi", "flac", "flv", "matroska", "mov", "tta", "wv"}
@@ -69,11 +69,11 @@ class FfmpegDecoder:
             self._stated = xing.frames * (1152 if rate >= 32_000 else 576) / rate
         elif demuxer.format in _STATE_LENGTH and not (is_streamed_avi or self._is_guessed()):
             self._stated = self.duration
-        if demuxer.format == "aac" and isinstance(stream, Span):
+        if demuxer.format == "aac" and isinstance(stream, FileSlice):
             self._options = UNPARSED
             self._reopen()
 
-    def chunks(self, start: float, notes: Notes) -> Chunks:
+    def chunks(self, start: float, notes: Notes) -> Decoding:
         frames = self._demuxer.frames()
         if (first := next(frames, None)) is None:
             raise Undecodable("none of its audio can be decoded")
@@ -82,7 +82,7 @@ class FfmpegDecoder:
         if start > clock.due + first[0].seconds + 2 * _WARM_UP:
             clock.pass_over(first[0])
             frames = self._frames_from(start, clock)
-        live = not isinstance(self._stream, Span)
+        live = not isinstance(self._stream, FileSlice)
         yield from _gathered(clock.place(frames), live)
         if fault := self._fault_at_end(clock):
             notes.note(fault, clock.due)
@@ -103,7 +103,7 @@ class FfmpegDecoder:
         bit_rate = sum(filter(None, (codec.bit_rate for codec in codecs)))
         return self._demuxer.format != "mov" and 0 <= container.bit_rate - bit_rate < bit_rate / 500
 
-    def _origin(self, first: Piece, notes: Notes) -> float:
+    def _origin(self, first: FrameTiming, notes: Notes) -> float:
         """The timestamp of time 0: where the earliest track starts, as players have it."""
         demuxer, container = self._demuxer, self._demuxer.container
         junk = (demuxer.first_byte or 0) - self._tag_bytes
@@ -149,7 +149,7 @@ class FfmpegDecoder:
     def _seek(self, start: float, target: float, clock: Clock[av.AudioFrame]) -> Frames | None:
         """The frames from `target` or a little before. None leaves the demuxer near the start."""
         seekable = self._demuxer.format in _SEEKABLE and not self._demuxer.is_paged
-        if not seekable or not isinstance(self._stream, Span):
+        if not seekable or not isinstance(self._stream, FileSlice):
             return None
         for margin in _SEEK_MARGINS:
             if target - margin < clock.due or not self._demuxer.seek(
@@ -171,7 +171,7 @@ class FfmpegDecoder:
         is_short = bool(self._stated and reached < self._stated - _SLACK and not clock.was_reset)
         if is_short and (not demuxer.stamped or demuxer.format == "avi"):  # AVI counts its packets
             return None if clock.has_lost else Fault.SHORT
-        if demuxer.format == "ogg" and isinstance(stream, Span | Link):
+        if demuxer.format == "ogg" and isinstance(stream, FileSlice | Link):
             tail = stream.tail(headers.MAX_OGG_PAGE)
             is_short |= not headers.ogg_is_whole(tail, bytes(demuxer.last_packet))
             if len(demuxer.container.streams) == 1 and not clock.was_reset:
@@ -183,9 +183,9 @@ class FfmpegDecoder:
             return Fault.UNREAD if demuxer.failures >= _MANY_FAILURES else Fault.CUT
         if demuxer.format == "mpegts" and demuxer.strays >= _MANY_FAILURES:
             return Fault.UNREAD  # another file was joined on, with its sound under another number
-        return Fault.UNREAD if isinstance(stream, Span) and self._left_unread(stream) else None
+        return Fault.UNREAD if isinstance(stream, FileSlice) and self._left_unread(stream) else None
 
-    def _left_unread(self, span: Span) -> bool:
+    def _left_unread(self, span: FileSlice) -> bool:
         """Whether more bytes follow the last packet than an index or tags would take."""
         name = self._demuxer.format
         if name == "mov":
@@ -207,7 +207,9 @@ def _label(track: av.AudioStream) -> str:
     return "".join(filter(str.isprintable, ", ".join(filter(None, names))))[:40]
 
 
-def _gathered(placed: Iterator[tuple[float, bool, av.AudioFrame]], live: bool) -> Iterator[Chunk]:
+def _gathered(
+    placed: Iterator[tuple[float, bool, av.AudioFrame]], live: bool
+) -> Iterator[DecodedAudio]:
     """Frames that follow each other, joined in C: NumPy takes longer over one than the codec."""
     queue, start, full = av.AudioFifo(), 0, 0
     for time, jumped, frame in placed:
@@ -229,7 +231,7 @@ def _gathered(placed: Iterator[tuple[float, bool, av.AudioFrame]], live: bool) -
     yield from _drained(queue, start)
 
 
-def _drained(queue: av.AudioFifo, start: int) -> Iterator[Chunk]:
+def _drained(queue: av.AudioFifo, start: int) -> Iterator[DecodedAudio]:
     if frame := queue.read():
         channels, dtype = frame.layout.nb_channels, _TYPES[frame.format.packed.name]
         planes: Sequence[Any] = frame.planes[:channels]
@@ -241,4 +243,4 @@ def _drained(queue: av.AudioFifo, start: int) -> Iterator[Chunk]:
         names = [channel.name for channel in frame.layout.channels] if channels > 2 else []
         if frame.format.name != "fltp":  # which most codecs give, and which is ready
             samples = full_scale(samples)
-        yield Chunk(start, frame.sample_rate, samples, centre_of(channels, names))
+        yield DecodedAudio(start, frame.sample_rate, samples, centre_of(channels, names))

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from runner.audio.stream import Span, Stream
+from runner.audio.stream import FileSlice, Stream
 
 OGG_START = b"OggS\0\2" + bytes(8)  # the first page of a logical stream
 ASF_START = bytes.fromhex("3026b2758e66cf11a6d900aa0062ce6c")
@@ -73,7 +73,7 @@ def flac_header_size(stream: Stream) -> int:
     return size
 
 
-def flac_is_whole(span: Span) -> bool:
+def flac_is_whole(span: FileSlice) -> bool:
     """Whether a FLAC starts with frame 0, and ends with the one that its length calls for."""
     if not re.match(rb"\xff\xf8..\0", span.at(flac_header_size(span), 5), re.DOTALL):
         return False
@@ -105,7 +105,7 @@ def ogg_last_sample(tail: bytes) -> int:
     return int.from_bytes(tail.rpartition(b"OggS\0")[2][1:9], "little", signed=True)
 
 
-def mp4_boxes(span: Span) -> Iterator[tuple[bytes, int, int]]:
+def mp4_boxes(span: FileSlice) -> Iterator[tuple[bytes, int, int]]:
     """The type, start and end of each top-level box, until something that is not one."""
     start = 0
     while _BOX.match(head := span.at(start, 16)):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from runner.audio.headers import ASF_START, MAX_OGG_PAGE, OGG_START, mp4_boxes, xing
-from runner.audio.stream import Span, Stream
+from runner.audio.stream import FileSlice, Stream
 
 # A larger file is not searched, which would cost more than seeking in it. Ogg always is.
 MAX_SEARCHED_BYTES = 32 << 20
@@ -34,11 +34,11 @@ _TS_TABLE = re.compile(rb"G[\x40-\x5f].[\x10-\x1f]\0\x02(\xb0.{14})", re.DOTALL)
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
-def split_file(span: Span) -> list[Span]:
+def split_file(span: FileSlice) -> list[FileSlice]:
     return [span.cut(*ends) for ends in pairwise([0, *_joins(span), span.size])]
 
 
-def _joins(span: Span) -> Iterator[int]:
+def _joins(span: FileSlice) -> Iterator[int]:
     head = span.at(0, 64)
     if head.startswith(OGG_START):
         for before, start in pairwise(span.find(_OGG_START)):
@@ -56,7 +56,7 @@ def _joins(span: Span) -> Iterator[int]:
         yield from _mp3_joins(span)
 
 
-def _ts_joins(span: Span) -> Iterator[int]:
+def _ts_joins(span: FileSlice) -> Iterator[int]:
     """Where the table of tracks changes under the same version, so that a demuxer ignores it.
 
     Joins of like files need no cut: their clock is reset or leaps, and that is warned of.
@@ -80,7 +80,7 @@ def _is_intact(table: bytes) -> bool:
     return zlib.crc32(table.translate(_REVERSED_BITS)) == 0xFFFFFFFF
 
 
-def _mp3_joins(span: Span) -> Iterator[int]:
+def _mp3_joins(span: FileSlice) -> Iterator[int]:
     start = 0
     while (header := xing(span.cut(start))) and header.end:
         start += header.end

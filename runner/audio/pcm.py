@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from runner.audio.decoded import (
     BLOCK_SAMPLES,
-    Chunk,
-    Chunks,
+    DecodedAudio,
+    Decoding,
     Samples,
     Undecodable,
     centre_of,
@@ -25,7 +25,7 @@ from runner.audio.decoded import (
 from runner.audio.headers import id3_size
 from runner.audio.notes import Fault, Notes
 from runner.audio.options import SAMPLE_RATE
-from runner.audio.stream import Span, Stream
+from runner.audio.stream import FileSlice, Stream
 
 _INTEGER, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
 # By format code and bytes a sample. Three bytes are widened to four.
@@ -127,7 +127,7 @@ def _format(body: bytes) -> Layout | None:
     return Layout(rate, channels, code, width, centre=centre_of(channels, names))
 
 
-def is_stale(span: Span, layout: Layout) -> bool:
+def is_stale(span: FileSlice, layout: Layout) -> bool:
     """Whether samples go on past the size in the header, as when a recorder died."""
     if layout.size is None:
         return False
@@ -151,7 +151,7 @@ class PcmDecoder:
         self._stream = stream
         self.channels = layout.channels
         size = layout.size
-        if isinstance(stream, Span):
+        if isinstance(stream, FileSlice):
             if is_stale(stream, layout):
                 layout = layout._replace(size=None)
             there = stream.size - layout.start
@@ -159,7 +159,7 @@ class PcmDecoder:
         self._layout = layout
         self.duration = None if size is None else size // layout.frame_bytes / layout.rate
 
-    def chunks(self, start: float, notes: Notes) -> Chunks:
+    def chunks(self, start: float, notes: Notes) -> Decoding:
         """Goes on through any WAVs that follow, as `cat` leaves them."""
         stream, time = self._stream, 0.0
         layout: Layout | None = self._layout
@@ -208,7 +208,7 @@ def _next_wav(stream: Stream) -> Layout | None:
 
 def _chunks(
     stream: Stream, layout: Layout, first: int, skipped: int
-) -> Generator[Chunk, None, int]:
+) -> Generator[DecodedAudio, None, int]:
     """One WAV from its frame `skipped`, with its frame 0 at `first`. Returns its size in bytes."""
     frame_bytes, wanted = layout.frame_bytes, skipped * layout.frame_bytes
     size = 2**63 if layout.size is None else layout.size
@@ -226,7 +226,7 @@ def _chunks(
             count, pending = len(data), pending + data
             if whole := len(pending) - len(pending) % frame_bytes:
                 octets, pending = np.frombuffer(pending, np.uint8, whole), pending[whole:]
-                yield Chunk(position, layout.rate, _planes(octets, layout), layout.centre)
+                yield DecodedAudio(position, layout.rate, _planes(octets, layout), layout.centre)
         if not count:
             return done
         done += count
@@ -250,11 +250,11 @@ class ArrayDecoder:
         self.channels = len(self._planes)
         self.duration: float | None = len(samples) / SAMPLE_RATE
 
-    def chunks(self, start: float, notes: Notes) -> Chunks:
+    def chunks(self, start: float, notes: Notes) -> Decoding:
         step, length = BLOCK_SAMPLES // self.channels, self._planes.shape[1]
         for at in range(int(start * SAMPLE_RATE), length, step):
             planes = full_scale(self._planes[:, at : at + step])
-            yield Chunk(at, SAMPLE_RATE, planes, centre_of(self.channels))
+            yield DecodedAudio(at, SAMPLE_RATE, planes, centre_of(self.channels))
         return int(length) / SAMPLE_RATE
 
     def close(self) -> None:

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from runner.audio.convert import SETTLING, Converter
-from runner.audio.decoded import BLOCK_SAMPLES, Chunk, Decoder, Samples, Undecodable
+from runner.audio.decoded import BLOCK_SAMPLES, DecodedAudio, Decoder, Samples, Undecodable
 from runner.audio.joins import split_file, split_pipe
 from runner.audio.notes import Fault, Notes, clock_time
 from runner.audio.options import SAMPLE_RATE, AudioOptions
 from runner.audio.sources import Part, Source, name_of, open_decoder, open_source
-from runner.audio.stream import Span, Stream, Turn
+from runner.audio.stream import FileSlice, SavedOffset, Stream
 from runner.errors import InputError
 
 __all__ = ["Audio", "Block", "Samples", "Source", "TooLongError", "open_audio"]
@@ -61,9 +61,9 @@ class Audio:
         with _explained(self.name), ExitStack() as files:
             self._files = files
             self._source = whole = open_source(source, options, files)
-            self.rereadable = not isinstance(whole, Stream) or isinstance(whole, Span)
+            self.rereadable = not isinstance(whole, Stream) or isinstance(whole, FileSlice)
             self._parts: list[Part] = [whole]
-            if isinstance(whole, Span) and options.raw_rate is None:
+            if isinstance(whole, FileSlice) and options.raw_rate is None:
                 self._parts = [*split_file(whole)]
             self._unused: _Read | None = self._begin()
             self.duration, channels = self._measure(self._unused.decoder)
@@ -113,7 +113,7 @@ class Audio:
         source = self._source
         is_split = self.rereadable or self._options.raw_rate is not None
         parts = split_pipe(source) if isinstance(source, Stream) and not is_split else self._parts
-        turn = Turn(source if isinstance(source, Stream) else None)
+        turn = SavedOffset(source if isinstance(source, Stream) else None)
         return self._files.enter_context(closing(_Read(iter(parts), self._options, turn)))
 
     def _measure(self, first: Decoder) -> tuple[float | None, int]:
@@ -159,13 +159,13 @@ class Audio:
 class _Read:
     """One pass through the files that a source holds, each on the clock after the one before."""
 
-    def __init__(self, parts: Iterator[Part], options: AudioOptions, turn: Turn) -> None:
+    def __init__(self, parts: Iterator[Part], options: AudioOptions, turn: SavedOffset) -> None:
         self._parts, self._options, self._turn = parts, options, turn
         self.end: float | None = None  # seconds, once it has been reached
         with turn:
             self.decoder = open_decoder(next(parts), options)
 
-    def chunks(self, start: float, notes: Notes) -> Iterator[Chunk]:
+    def chunks(self, start: float, notes: Notes) -> Iterator[DecodedAudio]:
         yield from self._decode(start, notes)
         for part in self._parts:
             self.close()
@@ -180,7 +180,7 @@ class _Read:
     def close(self) -> None:
         self.decoder.close()
 
-    def _decode(self, start: float, notes: Notes) -> Iterator[Chunk]:
+    def _decode(self, start: float, notes: Notes) -> Iterator[DecodedAudio]:
         chunks = self.decoder.chunks(max(start - notes.offset, 0), notes)
         while True:
             try:

@@ -10,10 +10,17 @@ from contextlib import closing, suppress
 
 import soundfile
 
-from runner.audio.decoded import BLOCK_SAMPLES, Chunk, Chunks, centre_of, check_layout, full_scale
+from runner.audio.decoded import (
+    BLOCK_SAMPLES,
+    DecodedAudio,
+    Decoding,
+    centre_of,
+    check_layout,
+    full_scale,
+)
 from runner.audio.notes import Fault, Notes
 from runner.audio.pcm import is_placeholder
-from runner.audio.stream import SeekableCallbacks, Span
+from runner.audio.stream import FileSlice, SeekableCallbacks
 
 # libsndfile mends a size that disagrees with the file's, and says so only in its log.
 _SIZES = r"^ *(?:{}) *: (\d+) \(should be (\d+)\)"
@@ -29,7 +36,7 @@ class _Forward(soundfile.SoundFile):  # type: ignore[misc]
         return False
 
 
-def open_sndfile(span: Span) -> "SndfileDecoder | None":
+def open_sndfile(span: FileSlice) -> "SndfileDecoder | None":
     """None if libsndfile is not the one to read it."""
     callbacks = SeekableCallbacks(span)
     descriptor = span.descriptor()
@@ -50,13 +57,13 @@ class SndfileDecoder:
     tracks: Sequence[str] = ()
     track = 1
 
-    def __init__(self, sound: _Forward, span: Span, callbacks: SeekableCallbacks) -> None:
+    def __init__(self, sound: _Forward, span: FileSlice, callbacks: SeekableCallbacks) -> None:
         self._sound, self._span, self._callbacks = sound, span, callbacks
         self.channels: int = sound.channels
         known = sound.frames < _UNKNOWN_FRAMES
         self.duration: float | None = sound.frames / sound.samplerate if known else None
 
-    def chunks(self, start: float, notes: Notes) -> Chunks:
+    def chunks(self, start: float, notes: Notes) -> Decoding:
         sound, rate, done = self._sound, int(self._sound.samplerate), 0
         # FLAC fixes the order of its channels, and from five on the third is the centre.
         centre = centre_of(self.channels, ("FL", "FR", "FC") if sound.format == "FLAC" else ())
@@ -66,7 +73,7 @@ class SndfileDecoder:
                 sound.seek(done)
             while len(frames := sound.read(BLOCK_SAMPLES // self.channels, "float32", True)):
                 self._callbacks.check()
-                yield Chunk(done, rate, full_scale(frames.T), centre)
+                yield DecodedAudio(done, rate, full_scale(frames.T), centre)
                 done += len(frames)
         self._callbacks.check()
         if done < sound.frames and sound.format == "FLAC":
@@ -94,7 +101,7 @@ class SndfileDecoder:
         sizes = [(int(said), int(real)) for said, real in pattern.findall(self._sound.extra_info)]
         return [said - real for said, real in sizes if not is_placeholder(said)]
 
-    def _salvage(self, done: int, notes: Notes) -> Chunks:
+    def _salvage(self, done: int, notes: Notes) -> Decoding:
         """What follows `done` frames. libsndfile stops at damage; FFmpeg steps over it."""
         from runner.audio.ffmpeg import FfmpegDecoder
 

@@ -13,7 +13,7 @@ from runner.audio import pcm
 from runner.audio.decoded import Decoder, Undecodable
 from runner.audio.headers import flac_is_whole
 from runner.audio.options import MAX_CHANNELS, AudioOptions
-from runner.audio.stream import Span, Stream, open_stream
+from runner.audio.stream import FileSlice, Stream, open_stream
 from runner.errors import UsageError
 
 Source = str | os.PathLike[str] | BinaryIO | NDArray[Any]
@@ -73,7 +73,7 @@ def _check_array(samples: NDArray[Any], options: AudioOptions) -> None:
 
 def open_decoder(part: Part, options: AudioOptions) -> Decoder:
     """The lightest decoder that reads all of `part`, which is told from its content."""
-    decoder = _choose(part.cut() if isinstance(part, Span) else part, options)
+    decoder = _choose(part.cut() if isinstance(part, FileSlice) else part, options)
     if options.track not in (None, decoder.track):
         decoder.close()
         raise Undecodable(f"it has no audio track {options.track}; it has 1")
@@ -93,7 +93,7 @@ def _choose(part: Part, options: AudioOptions) -> Decoder:
     if not part.peek(1):
         raise Undecodable("it is empty")
     stale = False
-    if isinstance(part, Span):
+    if isinstance(part, FileSlice):
         stale = layout is not None and pcm.is_stale(part, layout)
         # libsndfile believes a header's length.
         doubtful = stale or (part.peek(4) == b"fLaC" and not flac_is_whole(part))

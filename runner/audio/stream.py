@@ -44,7 +44,7 @@ class Stream:
         return done
 
 
-class Span(Stream):
+class FileSlice(Stream):
     """A stretch of a seekable file. It has its own position, so several can share the file."""
 
     size: int
@@ -73,9 +73,9 @@ class Span(Stream):
     def tail(self, count: int) -> bytes:
         return self.at(max(self.size - count, 0), count)
 
-    def cut(self, start: int = 0, end: int | None = None) -> "Span":
+    def cut(self, start: int = 0, end: int | None = None) -> "FileSlice":
         size = (self.size if end is None else end) - start
-        return Span(self._file, self._origin + start, size, self.fileno)
+        return FileSlice(self._file, self._origin + start, size, self.fileno)
 
     def find(self, pattern: re.Pattern[bytes]) -> Iterator[int]:
         for position in range(0, self.size, _SCAN_BYTES):
@@ -92,7 +92,7 @@ class Span(Stream):
         return count
 
     def descriptor(self) -> int | None:
-        """A rewound descriptor of these very bytes, if there is one. Use it within a `Turn`.
+        """A rewound descriptor of these very bytes, if there is one. Use it within a `SavedOffset`.
 
         A C decoder that reads it never calls back into Python, where Ctrl-C would be swallowed.
         """
@@ -116,14 +116,16 @@ def open_stream(file: BinaryIO) -> Stream:
     origin = file.tell()
     size = file.seek(0, os.SEEK_END) - origin  # also empties Python's buffer, which we go around
     raw = getattr(file, "raw", file)
-    return Span(file, origin, max(size, 0), raw.fileno() if isinstance(raw, io.FileIO) else None)
+    return FileSlice(
+        file, origin, max(size, 0), raw.fileno() if isinstance(raw, io.FileIO) else None
+    )
 
 
-class Turn:
+class SavedOffset:
     """One reader's turn at a file that others read too: it finds the descriptor as it left it."""
 
     def __init__(self, stream: Stream | None) -> None:
-        self._descriptor = stream.fileno if isinstance(stream, Span) else None
+        self._descriptor = stream.fileno if isinstance(stream, FileSlice) else None
         self._offset = 0
 
     def __enter__(self) -> None:
@@ -159,7 +161,7 @@ class Callbacks:
 class SeekableCallbacks(Callbacks):
     """The same for a span that has no descriptor."""
 
-    def __init__(self, span: Span) -> None:
+    def __init__(self, span: FileSlice) -> None:
         self._span = span.cut()
         super().__init__(self._span)
 

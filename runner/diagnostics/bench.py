@@ -96,7 +96,7 @@ class WhisperBench:
 
     def load(self, checkpoint: Checkpoint, backend: Backend) -> Run:
         model = WhisperModel(checkpoint, backend)
-        if self.max_tokens > (room := model.network.decoder.context):
+        if self.max_tokens > (room := model.network.decoder.n_text_ctx):
             raise UsageError(f"Whisper's decoder holds at most {room} tokens")
         engine = WhisperEngine(model.network, self.batch_size, self.batch_size, lockstep=True)
         return lambda: self._run_network(model, engine) | self._transcribe(Whisper(model))

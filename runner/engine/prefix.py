@@ -1,6 +1,6 @@
 """A prefix cache of RWKV states, and the engine that uses one.
 
-A state cannot be wound back, so it serves only a prompt that starts with all that it has read.
+A state cannot be wound back, so it serves only a prompt that starts with all of its tokens.
 What matters is where states are kept: where prompts part, and where they are likely to.
 """
 
@@ -17,7 +17,7 @@ from runner.engine.rwkv import HostState, RwkvEngine, RwkvRequest
 from runner.errors import BackendError
 from runner.models.rwkv.network import RwkvNetwork, State
 
-MIN_SAVING = 16  # tokens. Fewer are read in about the time that one more pass takes.
+MIN_SAVING = 16  # tokens. Fewer are prefilled in about the time that one more pass takes.
 MAX_TOKENS = 1 << 20  # of a prompt that the cache looks at
 ORIGIN_BYTES = 16
 _TOKEN_BYTES = 4
@@ -44,7 +44,7 @@ def _shared(key: bytes, other: bytes) -> int:
 
 
 class PrefixCache:
-    """States in host memory, by what each has read. The least recently used one goes first."""
+    """States in host memory, by their tokens. The least recently used one goes first."""
 
     def __init__(self, megabytes: float) -> None:
         self.limit = int(megabytes * (1 << 20))
@@ -53,7 +53,7 @@ class PrefixCache:
         self._sorted: list[bytes] = []
 
     def longest(self, key: bytes) -> tuple[int, HostState | None]:
-        """The state that has read the most of `key` and nothing else, and how many tokens."""
+        """The state that has taken in the most of `key` and nothing else, and how many tokens."""
         while index := bisect_right(self._sorted, key):
             before = self._sorted[index - 1]
             if key.startswith(before):
@@ -87,7 +87,7 @@ def _size(key: bytes, state: HostState) -> int:
 
 @dataclass(eq=False)
 class _Plan:
-    """How far a request's prompt has been read, and where its states are still to be kept."""
+    """How far a request's prompt has been prefilled, and where its states are still to be kept."""
 
     key: bytes
     position: int
@@ -95,7 +95,7 @@ class _Plan:
 
 
 class CachingEngine(RwkvEngine):
-    """Starts each request from the cache. Prompts that begin alike wait for one to read that part.
+    """Starts each request from the cache. Prompts that begin alike wait for one to prefill it.
 
     With `keeps_ends` it also keeps the states after each prompt and each answer, which is where a
     conversation goes on from.
@@ -107,7 +107,7 @@ class CachingEngine(RwkvEngine):
         super().__init__(network, capacity)
         self._cache, self._keeps_ends = cache, keeps_ends
         self._plans: dict[RwkvRequest, _Plan] = {}
-        self._awaited: dict[RwkvRequest, tuple[RwkvRequest, int]] = {}  # a reader, and its stop
+        self._awaited: dict[RwkvRequest, tuple[RwkvRequest, int]] = {}  # which, and its stop
         self._previous = b""  # the key of the last prompt that started
 
     def step(self) -> None:
@@ -118,9 +118,9 @@ class CachingEngine(RwkvEngine):
             if self._keeps_ends and request.tokens and request.kept and not request.error:
                 with suppress(BackendError):  # a state that is not finite is worth nothing
                     state, generated = self.snapshot(request)
-                    read = (key + _packed(request.tokens[:generated]))[:-_TOKEN_BYTES]
-                    if _length(read) >= MIN_SAVING:
-                        self._cache.put(read, state)
+                    taken = (key + _packed(request.tokens[:generated]))[:-_TOKEN_BYTES]
+                    if _length(taken) >= MIN_SAVING:
+                        self._cache.put(taken, state)
 
     def _admit(self, requests: Sequence[RwkvRequest]) -> dict[RwkvRequest, State]:
         starting = [request for request in requests if self._plan(request)]
@@ -134,14 +134,14 @@ class CachingEngine(RwkvEngine):
         """Find where it starts and where it stops. False if it had better wait for another."""
         if request.origin is None or len(request.prompt) > MAX_TOKENS:
             return True
-        reader, stop = self._awaited.get(request, (request, 0))
-        if reader in self._plans and stop in self._plans[reader].stops:
+        other, stop = self._awaited.get(request, (request, 0))
+        if other in self._plans and stop in self._plans[other].stops:
             return False
         end = request.prefill_length
         key = request.origin + _packed(request.prompt)
         usable = _first(key, min([end, *request.logit_positions[:1]]))
         cached, state = self._cache.longest(usable)
-        if awaited := self._find_reader(usable, cached + MIN_SAVING):
+        if awaited := self._find_prefilling(usable, cached + MIN_SAVING):
             self._plans[awaited[0]].stops.add(awaited[1])
             self._awaited[request] = awaited
             return False
@@ -165,8 +165,8 @@ class CachingEngine(RwkvEngine):
         self._previous = key
         return True
 
-    def _find_reader(self, key: bytes, least: int) -> tuple[RwkvRequest, int] | None:
-        """The running request that has yet to read the longest beginning of `key`, and how long."""
+    def _find_prefilling(self, key: bytes, least: int) -> tuple[RwkvRequest, int] | None:
+        """The running request that has yet to prefill the longest start of `key`, and its length."""
         if _length(key) < least:
             return None
         beginning = _first(key, least)

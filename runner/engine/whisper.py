@@ -137,7 +137,7 @@ class WhisperEngine(Engine[WhisperRequest, _State]):
         self._encode([request.window for request in requests])
         self._lanes = {request: own for request, own in self._lanes.items() if not request.done}
         free = sorted(set(range(self.capacity)).difference(*self._lanes.values()))
-        slots, zero = np.zeros((1, self._decoder.context), np.int32), np.zeros(1, np.int32)
+        slots, zero = np.zeros((1, self._decoder.n_text_ctx), np.int32), np.zeros(1, np.int32)
         blank = _State(Placement(slots, zero, None), zero)
         admitted = {}
         for request in requests:
@@ -173,7 +173,7 @@ class WhisperEngine(Engine[WhisperRequest, _State]):
         lengths = np.concatenate([state.lengths[list(rows)] for state, rows in parts])
         # A row writes what is to come in its own lane, so beams share a past with no copy.
         seen: Counter[WhisperRequest] = Counter()
-        context = self._decoder.context
+        context = self._decoder.n_text_ctx
         for row, request in enumerate(requests):
             lane = self._lanes[request][seen[request]]
             slots[row, lengths[row] :] = 1 + lane * context + np.arange(lengths[row], context)

@@ -11,7 +11,7 @@ from runner.errors import OutputError, RunnerWarning, UsageError
 from runner.jobs.journal import forget, journal_path
 from runner.jobs.outputs import Output, Settings
 from runner.jobs.plan import Job
-from runner.jobs.worker import Step, Worker, steps_so_far
+from runner.jobs.worker import Report, Worker, steps_so_far
 from runner.transcripts.segments import Summary, Update
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class Batch:
             self._loaded = True
             self._observer.loaded()
 
-    def record(self, output: Output, step: Step) -> None:
+    def record(self, output: Output, step: Report) -> None:
         if isinstance(step, Update):
             output.add(step)
             self._observer.advanced(output.job, step.share)

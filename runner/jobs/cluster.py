@@ -12,7 +12,7 @@ from runner.errors import BackendError, RunnerWarning
 from runner.jobs.batch import Batch
 from runner.jobs.outputs import Output
 from runner.jobs.ray_session import ray_session
-from runner.jobs.worker import Step, Worker
+from runner.jobs.worker import Report, Worker
 from runner.transcripts.segments import Update
 
 _GPU_BACKENDS = ("cuda", "metal")
@@ -28,7 +28,7 @@ class RemoteWorker:
         with suppress(OSError):  # relative paths mean what they mean to the user
             os.chdir(folder)
         self._worker = Worker(loading, decoding, recordings=1)
-        self._steps: Generator[Step, None, None] | None = None
+        self._steps: Generator[Report, None, None] | None = None
         self._place: tuple[str, dict[str, Any]] | None = None
         # For good, since a thread that reads ahead may warn between two calls.
         self._caught = warnings.catch_warnings(record=True).__enter__()
@@ -38,7 +38,7 @@ class RemoteWorker:
         self._worker.load()
         return None, self._take_warnings()
 
-    def step(self, source: str, resume: dict[str, Any] | None) -> tuple[Step, list[str]]:
+    def step(self, source: str, resume: dict[str, Any] | None) -> tuple[Report, list[str]]:
         """The step after `resume`, and the warnings since the last."""
         if self._steps is None or self._place != (source, resume):
             if self._steps:

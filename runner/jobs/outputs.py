@@ -176,9 +176,9 @@ class _Sink:
 
     def finish(self, rest: Iterable[Segment], summary: Summary) -> None:
         with _explained(self.target), self._stack:
-            with ExitStack() as draft:
+            with ExitStack() as stack:
                 if self.journal and self.target.path:
-                    self._file = draft.enter_context(atomic_write(self.target.path))
+                    self._file = stack.enter_context(atomic_write(self.target.path))
                 for text in render(self.writer, rest, summary):
                     self._write(text)
             if self.journal:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from runner.speech.scheduler import Scheduler
     from runner.speech.transcriber import Transcriber
 
-Step = Update | Summary  # the summary comes last
+Report = Update | Summary  # the summary comes last
 
 
 def load_scheduler(loading: dict[str, Any], options: SpeechOptions, recordings: int) -> "Scheduler":
@@ -55,7 +55,7 @@ class Worker:
         audio = sys.stdin.buffer if source == STDIN else source
         return self.load().add(audio, self._options, resume)
 
-    def steps(self, source: str, resume: dict[str, Any] | None) -> Generator[Step, None, None]:
+    def steps(self, source: str, resume: dict[str, Any] | None) -> Generator[Report, None, None]:
         """All of one recording's."""
         with closing(self.start(source, resume)) as transcriber:
             while not transcriber.done:
@@ -63,7 +63,7 @@ class Worker:
                 yield from steps_so_far(transcriber)
 
 
-def steps_so_far(transcriber: "Transcriber") -> Iterator[Step]:
+def steps_so_far(transcriber: "Transcriber") -> Iterator[Report]:
     """Take its updates; then, if it is done, give its summary or raise its error."""
     while transcriber.updates:
         yield transcriber.updates.popleft()

@@ -9,7 +9,7 @@ from runner.text.reply import Delta, Reply
 from runner.text.request import TextRequest
 from runner.text.tokens import Token
 
-END_OF_TEXT = "<|endoftext|>"  # what clients are told that token is
+EOS_TEXT = "<|endoftext|>"  # what clients are told that token is
 
 Json = dict[str, Any]
 
@@ -17,7 +17,7 @@ Json = dict[str, Any]
 def token_name(tokenizer: Tokenizer, token: int) -> str:
     """Its text. One that is not whole characters, or has no text, still has a name of its own."""
     if token == tokenizer.end_of_text:
-        return END_OF_TEXT
+        return EOS_TEXT
     try:
         return tokenizer.piece(token).decode() or f"token_id:{token}"
     except UnicodeDecodeError:

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from runner.server.admission import Admission
 from runner.server.limits import Limits
 from runner.server.protocol import json_response
-from runner.server.worker import Worker
+from runner.server.worker import ModelThread
 
 access_log = logging.getLogger("runner.server.access")
 _BUCKETS = 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000  # seconds
@@ -22,7 +22,7 @@ _METHODS = "GET", "HEAD", "POST", "OPTIONS"
 
 
 class Monitor:
-    def __init__(self, worker: Worker, admission: Admission, limits: Limits) -> None:
+    def __init__(self, worker: ModelThread, admission: Admission, limits: Limits) -> None:
         self._worker, self._admission, self._limits = worker, admission, limits
         self._registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=self._registry)

@@ -19,7 +19,7 @@ from runner.server.app import make_app
 from runner.server.limits import Limits
 from runner.server.monitoring import Monitor, access_log
 from runner.server.service import Served, Service
-from runner.server.worker import Worker
+from runner.server.worker import ModelThread
 from runner.text.state import RwkvState
 
 _GRACE_S = 2  # for the last answers to be sent
@@ -68,7 +68,7 @@ class Server:
         origins: Collection[str] = (),
     ) -> None:
         loaded = [served.model for served in models.values()]
-        self.worker = Worker(loaded, limits)
+        self.worker = ModelThread(loaded, limits)
         descriptors = connections.raise_descriptor_limit() - _OWN_DESCRIPTORS
         admission = Admission(
             limits, lambda: descriptors - len(self._http.server_state.connections)

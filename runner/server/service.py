@@ -14,7 +14,7 @@ from runner.server.admission import Admission, cleanup
 from runner.server.limits import Limits
 from runner.server.monitoring import Monitor
 from runner.server.protocol import ApiError
-from runner.server.worker import Job, Worker
+from runner.server.worker import ModelThread, ServerJob
 from runner.speech.model import WhisperModel
 from runner.text.model import RwkvModel
 from runner.text.state import RwkvState
@@ -34,7 +34,7 @@ class Served:
 class Service:
     models: dict[str, Served]  # by kind: "rwkv" and "whisper"
     limits: Limits
-    worker: Worker
+    worker: ModelThread
     admission: Admission
     monitor: Monitor
     seed: int | Literal["random"]
@@ -70,7 +70,7 @@ class Service:
         async with nullcontext() if small else self._large:
             return await run_in_threadpool(work, *arguments)
 
-    def start(self, request: Request, job: Job) -> AsyncIterator[Any]:
+    def start(self, request: Request, job: ServerJob) -> AsyncIterator[Any]:
         """The job's pieces. It is cancelled when the client leaves or the response ends."""
 
         async def watch() -> None:

@@ -11,10 +11,10 @@ from starlette.responses import Response
 
 from runner import UsageError
 from runner.server import bodies
-from runner.server.choices import END_OF_TEXT, ChatChoice, CompletionChoice, Json
+from runner.server.choices import EOS_TEXT, ChatChoice, CompletionChoice, Json
 from runner.server.protocol import ApiError, Body, event_stream, json_response, parse_json
 from runner.server.service import Service
-from runner.server.worker import ReadAhead, TextJob
+from runner.server.worker import IdlePrefill, TextJob
 from runner.text.model import RwkvModel
 from runner.text.options import TextOptions, resolved_seed
 from runner.text.tools import Tools
@@ -80,7 +80,7 @@ async def chat(service: Service, request: Request) -> Response:
             free = made.sampling.mask is None
             yield ChatChoice(made, model.tokenizer, tagged=bool(body.think) and free)
 
-    def next_turn(first: Choice) -> ReadAhead | None:
+    def next_turn(first: Choice) -> IdlePrefill | None:
         """The client will send this reply back, so it can be read while the user reads it."""
         if body.n > 1 or not body.cache_prompt or messages[-1]["role"] == "assistant":
             return None
@@ -95,7 +95,7 @@ async def chat(service: Service, request: Request) -> Response:
 async def tokenizer_info(service: Service, _: Request) -> Response:
     """These three routes are as vLLM's, which lm-evaluation-harness looks for."""
     model: RwkvModel = service.find("rwkv", None)
-    ending = None if model.tokenizer.end_of_text is None else END_OF_TEXT
+    ending = None if model.tokenizer.end_of_text is None else EOS_TEXT
     # An empty prompt starts from the first of these.
     special = {"bos_token": ending or "\n", "eos_token": ending, "pad_token": None}
     return json_response(special | {"vocab_size": model.network.vocabulary})
@@ -103,7 +103,7 @@ async def tokenizer_info(service: Service, _: Request) -> Response:
 
 async def tokenize(service: Service, request: Request) -> Response:
     body, model = await _read(service, request, bodies.TokenizeBody)
-    if body.prompt == END_OF_TEXT and model.tokenizer.end_of_text is not None:
+    if body.prompt == EOS_TEXT and model.tokenizer.end_of_text is not None:
         tokens = [model.tokenizer.end_of_text]  # how a client finds its id
     else:
         tokens = await service.prepare(request, model.tokenizer.encode, body.prompt)
@@ -114,7 +114,7 @@ async def tokenize(service: Service, request: Request) -> Response:
 async def detokenize(service: Service, request: Request) -> Response:
     body, model = await _read(service, request, bodies.DetokenizeBody)
     if body.tokens == [model.tokenizer.end_of_text]:
-        return json_response({"prompt": END_OF_TEXT})
+        return json_response({"prompt": EOS_TEXT})
     if len(body.tokens) > (most := service.limits.max_prompt_tokens):
         raise ApiError(400, f"tokens is over the limit of {most}", "tokens")
     ids = await service.prepare(request, model.token_ids, body.tokens)
@@ -196,7 +196,7 @@ async def _answer(
     head: Json,
     unmade: Iterator[Choice],
     source: str,
-    next_turn: Callable[[Choice], ReadAhead | None] = lambda _: None,
+    next_turn: Callable[[Choice], IdlePrefill | None] = lambda _: None,
 ) -> Response:
     """`source` is the field that the prompt is in."""
     choices = await service.prepare(request, _make, service, unmade, source)
@@ -208,8 +208,8 @@ async def _answer(
 
     def ended() -> Json:
         """The usage, in which a prompt counts once however many choices it has."""
-        if read_ahead := next_turn(choices[0]):
-            service.worker.submit(read_ahead)
+        if prefill := next_turn(choices[0]):
+            service.worker.submit(prefill)
         read = sum(each.prompt_tokens for each in requests[:: body.n])
         cached = sum(each.cached_prompt_tokens for each in requests[:: body.n])
         written = sum(len(each.tokens) for each in requests)

@@ -27,12 +27,12 @@ from runner.text.request import TextRequest
 log = logging.getLogger("runner.server")
 
 # Makes a request whose prompt is worth having in the cache, if there is nothing else to do.
-ReadAhead = Callable[[], RwkvRequest]
-_IDLE_S = 0.1  # a program's next turn comes sooner, and is quicker read in one piece
+IdlePrefill = Callable[[], RwkvRequest]
+_IDLE_S = 0.1  # a program's next turn comes sooner, and is quicker prefilled in one piece
 _FIRST_TURN_S = 60  # of a recording
 
 
-class Job:
+class ServerJob:
     """A request's work. The worker appends to `pieces`, and then sets `ended`."""
 
     def __init__(self, streamed: bool) -> None:
@@ -68,7 +68,7 @@ class Job:
                 return
 
 
-class TextJob(Job):
+class TextJob(ServerJob):
     """Its pieces are (choice, new tokens, finish reason)."""
 
     def __init__(self, requests: Sequence[TextRequest], streamed: bool) -> None:
@@ -94,7 +94,7 @@ class TextJob(Job):
             self.end()
 
 
-class AudioJob(Job):
+class AudioJob(ServerJob):
     """Its pieces are segments. It has a `transcriber` once its turn has come."""
 
     def __init__(self, file: BinaryIO, options: SpeechOptions, streamed: bool) -> None:
@@ -122,7 +122,7 @@ def too_long(limits: Limits) -> ApiError:
     return ApiError(413, message, "file", "audio_too_long")
 
 
-class Worker:
+class ModelThread:
     def __init__(self, models: Sequence[RwkvModel | WhisperModel], limits: Limits) -> None:
         self._limits = limits
         self._engine: RwkvEngine | None = None
@@ -138,8 +138,8 @@ class Worker:
             else:
                 windows = model.default_batch_size
                 self._scheduler = Scheduler(model, windows, max(windows, MAX_BEAM_SIZE))
-        self._inbox: queue.SimpleQueue[Job | ReadAhead | None] = queue.SimpleQueue()
-        self._read_ahead: deque[ReadAhead] = deque(maxlen=8 if limits.cache_mb else 0)
+        self._inbox: queue.SimpleQueue[ServerJob | IdlePrefill | None] = queue.SimpleQueue()
+        self._idle_prefills: deque[IdlePrefill] = deque(maxlen=8 if limits.cache_mb else 0)
         self._texts: list[TextJob] = []
         self._audios: list[AudioJob] = []
         self._text_owed = 0.0  # seconds that transcription has had beyond its half
@@ -155,7 +155,7 @@ class Worker:
         began = self._step_began
         return 0 if began is None else time.perf_counter() - began
 
-    def submit(self, job: Job | ReadAhead) -> None:
+    def submit(self, job: ServerJob | IdlePrefill) -> None:
         self._inbox.put(job)
 
     def stop(self) -> None:
@@ -168,9 +168,9 @@ class Worker:
                 self._turn()
         finally:
             self.stopped = True
-            left: list[Job] = [*self._texts, *self._audios]
+            left: list[ServerJob] = [*self._texts, *self._audios]
             while not self._inbox.empty():
-                left += [job for job in [self._inbox.get()] if isinstance(job, Job)]
+                left += [job for job in [self._inbox.get()] if isinstance(job, ServerJob)]
             for job in left:
                 job.end(shutting_down())
             _wake(left)
@@ -178,12 +178,12 @@ class Worker:
     def _receive(self) -> bool:
         while not self.jobs or not self._inbox.empty():
             try:
-                job = self._inbox.get(timeout=_IDLE_S if self._read_ahead else 1)
+                job = self._inbox.get(timeout=_IDLE_S if self._idle_prefills else 1)
             except queue.Empty:
                 self._idle()
                 continue
             if callable(job):
-                self._read_ahead.append(job)
+                self._idle_prefills.append(job)
             elif isinstance(job, AudioJob):
                 self._audios.append(job)
             elif isinstance(job, TextJob) and self._engine is not None:
@@ -195,14 +195,14 @@ class Worker:
         return True
 
     def _idle(self) -> None:
-        """Read ahead until a job comes. What is unread by then goes on beside it."""
-        if not self._read_ahead or self._engine is None:
+        """Prefill likely prompts until a job comes. What is left by then goes on beside it."""
+        if not self._idle_prefills or self._engine is None:
             mx.clear_cache()  # give freed buffers back
             return
-        while self._inbox.empty() and (len(self._engine) or self._read_ahead):
+        while self._inbox.empty() and (len(self._engine) or self._idle_prefills):
             if not len(self._engine):
                 with suppress(RunnerError):  # the request that needs it will be told
-                    self._engine.submit(self._read_ahead.pop()())
+                    self._engine.submit(self._idle_prefills.pop()())
             self._engine.step()
 
     def _turn(self) -> None:
@@ -251,7 +251,7 @@ class Worker:
             job.transcriber.reads_ahead &= place < most  # which takes threads and memory
 
 
-def _wake(jobs: Sequence[Job]) -> None:
+def _wake(jobs: Sequence[ServerJob]) -> None:
     """One message to the event loop, however many jobs have news."""
 
     def wake() -> None:

@@ -24,7 +24,7 @@ class Retry(NamedTuple):
 
     parts: list[Window]
     drafts: list[Draft]
-    sparse: bool  # whether that text is sound as far as it goes
+    sparse: bool  # whether that text is right as far as it goes
     continues: bool  # whether it only goes on from where the model stopped
 
     def is_better(self, found: Sequence[Segment], old: Sequence[Segment]) -> bool:
@@ -60,7 +60,7 @@ def review(
 ) -> tuple[list[Draft], list[Retry]]:
     """The drafts to keep, and the retries that the rest of the audio needs.
 
-    `decoded` are all of the window's aligned drafts, and `drafts` those that were not invented.
+    `decoded` are all of the window's aligned drafts, and `drafts` those that are no hallucinations.
     """
     cut_off = decoded[-1:] if result.looped or (not result.ended and len(drafts) > 1) else []
     broken = _repeats(drafts) | {at for at, draft in enumerate(drafts) if draft in cut_off}
@@ -73,7 +73,7 @@ def review(
     for at in sorted(broken | sparse):
         doubted[max(gaps, key=lambda gap: gap.overlap(drafts[at].start, drafts[at].end))].append(at)
 
-    # Audio that drew invented text would draw more, so only speech beside that is a hole.
+    # Audio that drew a hallucination would draw more, so only speech beside that is a hole.
     holes = [gap for gap in _gaps(window, decoded) if _has_speech(window, gap)]
     song = any(_is_sung(window, draft) for draft in kept) or (in_hole and result.looped)
     retries = []
@@ -179,18 +179,20 @@ def _is_dense(window: Window, draft: Draft) -> bool:
     return len(draft.text.split()) >= room + 2
 
 
-def without_invented(window: Window, drafts: Sequence[Draft]) -> list[Draft]:
+def without_hallucinations(window: Window, drafts: Sequence[Draft]) -> list[Draft]:
     """The model is sure of whatever it repeats, so a repeat goes where its first round went."""
     kept, invented = [], set()
     for draft in drafts:
-        if _is_invented(window, draft) or (draft.text in invented and lacks_speech(window, draft)):
+        if _is_hallucination(window, draft) or (
+            draft.text in invented and lacks_speech(window, draft)
+        ):
             invented.add(draft.text)
         else:
             kept.append(draft)
     return kept
 
 
-def _is_invented(window: Window, draft: Draft) -> bool:
+def _is_hallucination(window: Window, draft: Draft) -> bool:
     words = draft.words
     likelihood = fmean(math.log(max(word.probability, 1e-9)) for word in words)
     squeezed = _is_dense(window, draft) or 2 * sum(w.end <= w.start for w in words) >= len(words)

@@ -16,9 +16,9 @@ from runner.speech.options import SpeechOptions
 
 # OpenAI's thresholds.
 TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
-MAX_COMPRESSION_RATIO = 2.4
-MIN_AVG_LOGPROB = -1.0
-MAX_NO_SPEECH_PROB = 0.6
+COMPRESSION_RATIO_THRESHOLD = 2.4
+LOGPROB_THRESHOLD = -1.0
+NO_SPEECH_THRESHOLD = 0.6
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,15 @@ class DecodingResult:
 
     @property
     def repetitive(self) -> bool:
-        return self.looped or self.compression_ratio > MAX_COMPRESSION_RATIO
+        return self.looped or self.compression_ratio > COMPRESSION_RATIO_THRESHOLD
 
     @property
     def silent(self) -> bool:
-        return self.no_speech_prob > MAX_NO_SPEECH_PROB and self.avg_logprob < MIN_AVG_LOGPROB
+        return self.no_speech_prob > NO_SPEECH_THRESHOLD and self.avg_logprob < LOGPROB_THRESHOLD
 
     @property
     def needs_fallback(self) -> bool:
-        return not self.silent and (self.repetitive or self.avg_logprob < MIN_AVG_LOGPROB)
+        return not self.silent and (self.repetitive or self.avg_logprob < LOGPROB_THRESHOLD)
 
 
 def temperatures(options: SpeechOptions) -> list[float]:
@@ -98,7 +98,7 @@ async def decode(
         processors=rules,
         logprobs=True,
     )
-    room = model.network.decoder.context
+    room = model.network.decoder.n_text_ctx
     request = DecodingRequest(
         audio,
         prompt,

@@ -44,7 +44,7 @@ class Turn(NamedTuple):
     speaker: int  # from 0, in order of first speaking
 
 
-class Piece(NamedTuple):
+class Excerpt(NamedTuple):
     """About two seconds of one local speaker."""
 
     frames: Frames  # of its window
@@ -54,7 +54,7 @@ class Piece(NamedTuple):
 
 class EmbeddedWindow(NamedTuple):
     step: int  # it starts this many STEPs after the origin
-    pieces: Sequence[Piece]
+    pieces: Sequence[Excerpt]
     voices: NDArray[np.float16]  # (FRAMES, 2): the probabilities that at least one and two talk
 
 
@@ -95,11 +95,11 @@ def _embedded(
     centres = np.arange(len(features)) * fbank.HOP + fbank.LENGTH // 2
     frame_of = np.round((centres - FRAME_CENTRE) / FRAME_HOP).clip(0, FRAMES - 1)
 
-    def embed(frames: Frames) -> Piece:
+    def embed(frames: Frames) -> Excerpt:
         clean = frames[alone[frames]]
         seconds = len(clean) * FRAME_SECONDS
         chosen = np.isin(frame_of, clean if seconds >= LEAST_CLEAN else frames)
-        return Piece(frames, seconds, models.embed(features[chosen]).astype(np.float16))
+        return Excerpt(frames, seconds, models.embed(features[chosen]).astype(np.float16))
 
     pieces = []
     for talks in active.T:
@@ -111,7 +111,7 @@ def _embedded(
         made = {at: embed(parts[at]) for at in central}
         for at, part in enumerate(parts if made else ()):
             nearest = made[min(max(at, central[0]), central[-1])]
-            pieces.append(made.get(at) or Piece(part, 0.0, nearest.embedding))
+            pieces.append(made.get(at) or Excerpt(part, 0.0, nearest.embedding))
     return EmbeddedWindow(step, pieces, voices.astype(np.float16))
 
 
@@ -153,7 +153,7 @@ def find_turns(
     return [Turn(milliseconds(a), milliseconds(b), numbers[person]) for a, b, person in kept]
 
 
-def _people(pieces: list[Piece], speakers: tuple[int, int]) -> Floats:
+def _people(pieces: list[Excerpt], speakers: tuple[int, int]) -> Floats:
     clear = [piece for piece in pieces if piece.clean >= LEAST_CLUSTERED]
     if len(clear) < 2 * speakers[0]:
         clear = [piece for piece in pieces if piece.clean] or pieces

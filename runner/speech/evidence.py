@@ -15,7 +15,9 @@ from runner.speech.drafts import Draft
 from runner.speech.mel import WINDOW_SAMPLES, log_mel
 
 
-async def said_by_habit(context: Context, drafts: Sequence[Draft], language: str) -> list[Draft]:
+async def likely_over_silence(
+    context: Context, drafts: Sequence[Draft], language: str
+) -> list[Draft]:
     """Those whose tokens are hardly less probable when the audio is taken away."""
     model, tokenizer = context.model, context.model.tokenizer
     silence = log_mel(np.zeros(WINDOW_SAMPLES, np.float32), model.network.encoder.mel_bins)

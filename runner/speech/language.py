@@ -13,10 +13,10 @@ from runner.models.whisper.network import AUDIO_POSITIONS
 from runner.models.whisper.tokenizer import TIMESTAMPS_PER_SECOND
 from runner.speech import thresholds
 from runner.speech.context import Context
-from runner.speech.decoding import MAX_NO_SPEECH_PROB, probability_of
+from runner.speech.decoding import NO_SPEECH_THRESHOLD, probability_of
 from runner.speech.windows import Span, Window
 
-Heard = tuple[str, ...]  # the languages of a recording so far, the latest last
+Languages = tuple[str, ...]  # the languages of a recording so far, the latest last
 
 
 class Language(NamedTuple):
@@ -39,7 +39,7 @@ class Detection(NamedTuple):
         return Language(code, probabilities[code])
 
     @property
-    def candidates(self) -> Heard:
+    def candidates(self) -> Languages:
         """The languages that it may hold, the likeliest last."""
         ranked = sorted(self.probabilities, key=self.probabilities.__getitem__)
         mixed = (code for code in ranked[:-1] if self.probabilities[code] >= thresholds.MIXED_SHARE)
@@ -47,7 +47,7 @@ class Detection(NamedTuple):
 
     @property
     def spoken(self) -> bool:
-        return self.no_speech_prob <= MAX_NO_SPEECH_PROB
+        return self.no_speech_prob <= NO_SPEECH_THRESHOLD
 
 
 class LanguageRequest(WhisperRequest):
@@ -101,7 +101,7 @@ def spans_to_detect(window: Window) -> list[Span]:
 
 
 def language_runs(
-    spans: Sequence[Span], detections: Sequence[Detection], heard: Heard, usual: str
+    spans: Sequence[Span], detections: Sequence[Detection], heard: Languages, usual: str
 ) -> list[Span]:
     """The spans joined into runs of one language each, if any is not in the window's `usual` one.
 
@@ -117,8 +117,8 @@ def language_runs(
 
 
 def choose_for(
-    window: Window, detection: Detection, heard: Heard, expected: Heard = ()
-) -> tuple[Language, Heard]:
+    window: Window, detection: Detection, heard: Languages, expected: Languages = ()
+) -> tuple[Language, Languages]:
     """A window's language, and what has been heard after it. A few words bring in no new one.
 
     The `expected` languages are favoured too.

@@ -32,7 +32,7 @@ class WhisperModel:
         self.tokenizer = Tokenizer(checkpoint.tokenizer, self.network.decoder.vocabulary)
         self.timestamp_rules = TimestampRules(backend, self.tokenizer)
         self.text_only_rules = TextOnlyRules(backend.xp, self.tokenizer)
-        self.prompt_room = self.network.decoder.context // 2 - 1  # tokens
+        self.prompt_room = self.network.decoder.n_text_ctx // 2 - 1  # tokens
         self._settings = checkpoint.settings
         self._encode = lru_cache(16)(self.tokenizer.encode)
 

@@ -13,15 +13,14 @@ from typing import NamedTuple
 from runner.engine.whisper import EncodedWindow
 from runner.speech import coverage, thresholds
 from runner.speech.ahead import ReadAhead
-from runner.speech.align import add_word_timestamps
 from runner.speech.buffer import SampleBuffer
 from runner.speech.context import Context
 from runner.speech.decoding import DecodingResult, decode, decode_with_fallback
 from runner.speech.drafts import Draft, split_at_timestamps
-from runner.speech.evidence import said_by_habit
+from runner.speech.evidence import likely_over_silence
 from runner.speech.language import (
-    Heard,
     Language,
+    Languages,
     choose_for,
     detect_language,
     language_runs,
@@ -33,6 +32,7 @@ from runner.speech.readers import Reader
 from runner.speech.reading import find_windows
 from runner.speech.skipped import find_skipped
 from runner.speech.tasks import Future, Task
+from runner.speech.timing import add_word_timestamps
 from runner.speech.windows import Window
 from runner.transcripts.segments import Segment
 
@@ -70,12 +70,12 @@ def transcribe_speech(
             elif isinstance(item, int):
                 yield Future.of(WindowResult(item))
             else:
-                before, heard = heard, Future[Heard]()
+                before, heard = heard, Future[Languages]()
                 yield Task(_transcribe_window(context, item, before, heard))
 
 
 async def _transcribe_window(
-    context: Context, window: Window, before: Future[Heard], after: Future[Heard]
+    context: Context, window: Window, before: Future[Languages], after: Future[Languages]
 ) -> WindowResult:
     """`before` will hold the languages heard up to this window, which leaves its own in `after`."""
     parts = await _decode_by_language(context, window, before, after)
@@ -90,7 +90,7 @@ async def _transcribe_window(
 
 
 async def _decode_by_language(
-    context: Context, window: Window, before: Future[Heard], after: Future[Heard]
+    context: Context, window: Window, before: Future[Languages], after: Future[Languages]
 ) -> list[_Decoded]:
     """The window whole if it has one language, as most do; or else each run of one by itself."""
     with context.encode(window) as audio:
@@ -150,7 +150,7 @@ async def _account_for(
 
     It is a retry `depth` deep, and `in_hole` if an earlier pass had no text at all for its audio.
     """
-    drafts = await _believed(context, decoded, in_hole)
+    drafts = await _real_drafts(context, decoded, in_hole)
     if decoded.screened:
         return _segments(context, decoded, drafts)
     kept, retries = coverage.review(decoded.window, decoded.drafts, drafts, decoded.result, in_hole)
@@ -169,15 +169,15 @@ async def _account_for(
     return segments
 
 
-async def _believed(context: Context, decoded: _Decoded, in_hole: bool) -> list[Draft]:
-    """The drafts that were not invented."""
+async def _real_drafts(context: Context, decoded: _Decoded, in_hole: bool) -> list[Draft]:
+    """The drafts that are no hallucinations."""
     window, drafts = decoded.window, decoded.drafts
     unproven = drafts if in_hole and window.speech_in() < thresholds.BRIEF_RETRY_S else []
     if not decoded.screened:
-        drafts = coverage.without_invented(window, drafts)
+        drafts = coverage.without_hallucinations(window, drafts)
         unproven = [each for each in drafts if unproven or coverage.lacks_speech(window, each)]
-    habits = await said_by_habit(context, unproven, decoded.language.code) if unproven else []
-    return [draft for draft in drafts if draft not in habits]
+    stock = await likely_over_silence(context, unproven, decoded.language.code) if unproven else []
+    return [draft for draft in drafts if draft not in stock]
 
 
 def _drafts(context: Context, window: Window, result: DecodingResult) -> list[Draft]:

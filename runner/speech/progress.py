@@ -11,7 +11,7 @@ from runner.models.whisper.languages import LANGUAGES
 from runner.speech import thresholds
 from runner.speech.decoding import DecodingResult
 from runner.speech.drafts import Draft
-from runner.speech.language import Heard, Language
+from runner.speech.language import Language, Languages
 from runner.speech.mel import HOP, SILENCE
 from runner.speech.skipped import joined
 from runner.transcripts.segments import Segment, Skipped, Word
@@ -22,7 +22,7 @@ class WindowResult:
     position: int  # the sample before which all is done
     segments: Sequence[Segment] = ()  # they have no numbers yet, and may overlap
     spoken: Sequence[tuple[Language, float]] = ()  # their languages, with the seconds of each
-    heard: Heard | None = None  # None if it tells nothing new
+    heard: Languages | None = None  # None if it tells nothing new
     skipped: Sequence[Skipped] = ()
     sound_s: float = 0.0  # that was decoded, speech or not
     context: tuple[int, ...] = ()
@@ -65,7 +65,7 @@ class Progress:
     position: int = 0  # samples done
     segments: int = 0  # made so far
     written_ms: int = 0  # where the last of them ends
-    heard: Heard = ()  # the languages that later windows favour
+    heard: Languages = ()  # the languages that later windows favour
     # For each language: the seconds of text in it, and those weighted by its probability.
     spoken: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     skipped: tuple[Skipped, ...] = ()

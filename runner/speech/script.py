@@ -95,17 +95,17 @@ def align_script(
     script: Sequence[ScriptWord], transcript: Transcript, source: Source, options: SpeechOptions
 ) -> Transcript:
     """`transcript` is the model's, of `source`."""
-    return put_to_time(script, transcript, find_pauses(source, options), options.start_s)
+    return time_script(script, transcript, find_pauses(source, options), options.start_s)
 
 
-def put_to_time(
+def time_script(
     script: Sequence[ScriptWord],
     transcript: Transcript,
     pauses: Sequence[Pause] = (),
     begins: float = 0.0,
 ) -> Transcript:
     """`transcript` has word times from `begins` on. The result's summary lists the `unspoken`."""
-    heard = _Heard(transcript, pauses, begins)
+    heard = _Transcribed(transcript, pauses, begins)
     if not heard.words:
         raise InputError("no speech was heard, so the script cannot be aligned")
     places = _places(script, heard)
@@ -153,7 +153,7 @@ def _edge_cost(text: str, boundary: bool) -> int:
     return _AT_BOUNDARY if boundary else _AT_CLAUSE if ends_clause(text) else _AT_WORD
 
 
-class _Heard:
+class _Transcribed:
     """The model's words, as letters that each have a time."""
 
     def __init__(self, transcript: Transcript, pauses: Sequence[Pause], begins: float) -> None:
@@ -203,7 +203,7 @@ class _Heard:
         return word.start + (word.end - word.start) * (letter + offset - first) / (stop - first)
 
 
-def _places(script: Sequence[ScriptWord], heard: _Heard) -> list[_Place | None]:
+def _places(script: Sequence[ScriptWord], heard: _Transcribed) -> list[_Place | None]:
     """Each word's, in order and not overlapping; None for one that was not heard."""
     lengths = [len(word.letters) for word in script]
     costs = [_edge_cost(word.text, word.closes) for word in script[:-1]]
@@ -235,7 +235,7 @@ def _fill(
     places: list[_Place | None],
     script: Sequence[ScriptWord],
     run: range,
-    heard: _Heard,
+    heard: _Transcribed,
     spare: range,
 ) -> None:
     """Time a run of unmatched words, if it is likely that they were said and only misheard.
@@ -284,7 +284,7 @@ _Run = list[tuple[ScriptWord, _Place]]
 
 
 def _segments(
-    script: Sequence[ScriptWord], places: Sequence[_Place | None], heard: _Heard
+    script: Sequence[ScriptWord], places: Sequence[_Place | None], heard: _Transcribed
 ) -> Iterator[_Run]:
     """A line or a sentence each, cut where it pauses for long or the speaker changes."""
     run: _Run = []
@@ -297,7 +297,7 @@ def _segments(
     yield from _shortened(run) if run else ()
 
 
-def _goes_on(word: ScriptWord, place: _Place, following: _Place, heard: _Heard) -> bool:
+def _goes_on(word: ScriptWord, place: _Place, following: _Place, heard: _Transcribed) -> bool:
     same = heard.words[place.near].speaker == heard.words[following.near].speaker
     return same and not word.closes and following.start - place.end <= LONG_PAUSE
 

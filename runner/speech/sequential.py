@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from runner.audio import SAMPLE_RATE
 from runner.models.whisper.tokenizer import Tokenizer
-from runner.speech.align import add_word_timestamps
 from runner.speech.buffer import Floats, SampleBuffer
 from runner.speech.context import Context
 from runner.speech.decoding import DecodingResult, decode_with_fallback
@@ -17,6 +16,7 @@ from runner.speech.options import SpeechOptions
 from runner.speech.progress import Progress, WindowResult, main_language, to_segment
 from runner.speech.skipped import NO_SPEECH
 from runner.speech.tasks import Future, Task
+from runner.speech.timing import add_word_timestamps
 from runner.transcripts.segments import Skipped
 
 MAX_CONTEXT_TEMPERATURE = 0.5  # text sampled above this is not shown to the next window
@@ -61,7 +61,7 @@ async def _transcribe_window(
         prompt = context.model.prompt(options, language.code, progress.context)
         result = await decode_with_fallback(context, audio, prompt)
         drafts, advance = finished_drafts(result, context.model.tokenizer, samples)
-        previous = next_context(context.model, options, progress.context, result, drafts)
+        previous = previous_tokens(context.model, options, progress.context, result, drafts)
         if options.word_timestamps:
             duration = samples / SAMPLE_RATE
             drafts = await add_word_timestamps(context, audio, drafts, language.code, duration)
@@ -108,14 +108,14 @@ def finished_drafts(
     return [draft for draft in drafts if draft.text.strip()], samples
 
 
-def next_context(
+def previous_tokens(
     model: WhisperModel,
     options: SpeechOptions,
     previous: tuple[int, ...],
     result: DecodingResult,
     drafts: Sequence[Draft],
 ) -> tuple[int, ...]:
-    """The tokens that the next window is shown."""
+    """The tokens that the next window is shown: OpenAI's `condition_on_previous_text`."""
     if result.silent:
         return previous
     failed = options.fallback and result.needs_fallback

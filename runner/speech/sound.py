@@ -1,4 +1,4 @@
-"""Sound that the voice detector rejects, but that may be singing or speech under music."""
+"""Sound that the voice detector (VAD) rejects, but that may be singing or speech under music."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

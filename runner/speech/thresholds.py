@@ -1,6 +1,6 @@
 """The default mode's constants, each with its reason. `make accuracy` measures a change to one."""
 
-# Sound that the voice detector rejects
+# Sound that the voice detector (VAD) rejects
 
 # Hiss and hum vary by under 1 dB in a band; song, and speech in noise as loud, by 2 dB or more.
 STEADY_DB = 1.5
@@ -36,7 +36,7 @@ DENSE = 7.0  # words a second of sound: faster than anyone speaks
 MORE_TEXT = 1.2  # a retry replaces sparse text only if it has this many times as much
 LEAST_SPEECH_SHARE = 0.3  # of a segment's time; with less, it must be sure of itself
 # Of a token, on average: OpenAI's threshold for a failed decoding. Lyrics are above it, and what
-# is invented over music is below -1.4 until it begins to repeat.
+# is hallucinated over music is below -1.4 until it begins to repeat.
 UNSURE_LOGPROB = -1.0
 DOUBTFUL_LOGPROB = -0.8  # of a word, on average; enough to drop text that its audio has no room for
 LEAST_SUNG_WORDS = 3  # music alone draws a confident "you" or "Thank you"

@@ -23,7 +23,7 @@ _THINK_TAIL = re.compile(r"<think>?\s*(</think>?\s*)?\Z")
 _ROLES = ("system", "user", "assistant", "tool")
 
 Message = Mapping[str, Any]
-Turn = dict[str, str]  # a `role` other than tool, and `content`
+ChatTurn = dict[str, str]  # a `role` other than tool, and `content`
 
 
 class ChatPrompt(NamedTuple):
@@ -42,7 +42,7 @@ class ChatStyle:
     thinks_unasked: bool = False  # so a reply without reasoning needs an empty think block
     template: "ChatTemplate | None" = None
 
-    def turns(self, messages: Sequence[Message], listing: str | None = None) -> list[Turn]:
+    def turns(self, messages: Sequence[Message], listing: str | None = None) -> list[ChatTurn]:
         """The messages as the model reads them. `listing` joins the system message."""
         turns = [self._turn(message) for message in messages]
         if not turns:
@@ -57,7 +57,7 @@ class ChatStyle:
             turns[0]["content"] = f"{turns[0]['content']}\n{_valid(listing)}".lstrip()
         return turns
 
-    def prompt(self, turns: Sequence[Turn], think: bool, past: str) -> ChatPrompt:
+    def prompt(self, turns: Sequence[ChatTurn], think: bool, past: str) -> ChatPrompt:
         """What asks for the next reply. `past` is the end of what was already read."""
         if think and not self.thinks:
             raise UsageError("only RWKV-7 G1 models can think; leave out `think=True`")
@@ -79,7 +79,7 @@ class ChatStyle:
         space = " " if block and text.endswith(":") else ""
         return ChatPrompt(text + space + block, block if think else "", think, shared)
 
-    def _turn(self, message: Message) -> Turn:
+    def _turn(self, message: Message) -> ChatTurn:
         if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
             raise UsageError(f"a message needs a role ({', '.join(_ROLES)}) and text as content")
         role, content = message["role"], _content(message)
@@ -89,7 +89,7 @@ class ChatStyle:
             return {"role": role, "content": content.strip()}
         return {"role": role, "content": _one_paragraph(content)}
 
-    def _render(self, turns: Sequence[Turn], reply: bool, think: bool = False) -> str:
+    def _render(self, turns: Sequence[ChatTurn], reply: bool, think: bool = False) -> str:
         if self.template:
             return self.template.render(turns, reply, think)
         names = {"system": "System", "user": self.user, "assistant": self.assistant}
@@ -164,7 +164,7 @@ def chat_style(version: int, tokenizer: Tokenizer, settings: Mapping[str, Any]) 
     return style.with_template(ChatTemplate(source, settings, END_OF_TEXT))
 
 
-def _marked(role: str) -> Turn:
+def _marked(role: str) -> ChatTurn:
     return {"role": role, "content": _MARK}
 
 

@@ -19,7 +19,9 @@ from support.text import write_model
 
 
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_it_serves_on_loopback_with_the_environments_key_until_stopped(stop, code, tmp_path):
+def test_the_server_listens_on_loopback_with_the_environments_key_until_stopped(
+    stop, code, tmp_path
+):
     path = write_model(tmp_path / "tiny.safetensors")
     process = subprocess.Popen(
         [RUNNER, "serve", "--rwkv", path, "--port", "0", "--seed", "4"],
@@ -117,7 +119,7 @@ def test_only_an_open_address_without_a_key_is_warned_of(recwarn):
     ]
 
 
-def test_its_text_options_reach_the_server(tmp_path):
+def test_the_commands_text_options_reach_the_server(tmp_path):
     path, tuned = write_model(tmp_path / "tiny.safetensors"), tmp_path / "tuned.safetensors"
     write_model(tuned, random_time_states(heads=1))
     flags = ["--seed", "random", "--cache-mb", "0", "--allow-origin", "https://ours.example"]

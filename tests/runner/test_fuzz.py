@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 
 import runner
-from runner.speech.script import put_to_time, read_script
+from runner.speech.script import read_script, time_script
 from runner.transcripts import FORMATS
 from support import ROOT
 from support.fuzz import ROUNDS, damage_bytes, mutated
@@ -45,7 +45,7 @@ def fuzz(attempt):
     assert 0 < worked < ROUNDS
 
 
-def test_a_transcript():
+def test_a_damaged_transcript_is_taken_or_refused():
     def attempt(draw):
         as_json = draw.random() < 0.7
         data = mutated(json.loads(TRANSCRIPT), draw) if as_json else damage_bytes(TRANSCRIPT, draw)
@@ -58,14 +58,14 @@ def test_a_transcript():
     fuzz(attempt)
 
 
-def test_a_script():
+def test_a_damaged_script_is_taken_or_refused():
     heard = [paced("Then the ship he said sailed on.", 0), paced("Three o'clock.", 9)]
     transcript = runner.Transcript(heard, {"language": "en", "duration": 20})
 
     def attempt(draw):
         start = draw.choice([0, 0, 0, -1])
         text = damage_bytes(SCRIPT[start:].encode(), draw).decode(errors="replace")
-        assert_well_formed(put_to_time(read_script(text), transcript).segments, 20)
+        assert_well_formed(time_script(read_script(text), transcript).segments, 20)
 
     fuzz(attempt)
 
@@ -75,7 +75,7 @@ def model():
     return tiny_model(layers=1)
 
 
-def test_a_schema(model):
+def test_a_damaged_schema_is_taken_or_refused(model):
     def attempt(draw):
         schema = mutated(SCHEMA, draw).decode()
         generation = model.generate("a", json_schema=schema, max_tokens=40)
@@ -87,7 +87,7 @@ def test_a_schema(model):
     fuzz(attempt)
 
 
-def test_a_grammar(model):
+def test_a_damaged_grammar_is_taken_or_refused(model):
     def attempt(draw):
         grammar = damage_bytes(draw.choice(GRAMMARS).encode(), draw).decode(errors="replace")
         model.generate("a", grammar=grammar, max_tokens=8).read()

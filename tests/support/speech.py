@@ -172,10 +172,10 @@ class _Decoder:
     def __init__(self, scripted, real):
         self.scripted, self.calls = scripted, []
         self.backend = real.backend
-        self.blocks, self.context, self.width = real.blocks, real.context, real.width
+        self.blocks, self.n_text_ctx, self.width = real.blocks, real.n_text_ctx, real.width
 
     def new_cache(self, rows):
-        return np.full(1 + rows * self.context, -1)
+        return np.full(1 + rows * self.n_text_ctx, -1)
 
     def new_audio(self, windows):
         return [None] * windows

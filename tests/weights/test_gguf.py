@@ -62,7 +62,7 @@ def test_k_quants_have_the_packages_values(kind, bits, error, tmp_path):
     np.testing.assert_allclose(dense(matrix), expected, atol=error * np.abs(expected).max())
 
 
-def test_its_vocabulary_and_its_name_are_used_and_survive_converting(tmp_path):
+def test_a_gguf_files_vocabulary_and_name_are_used_and_survive_converting(tmp_path):
     path = tmp_path / "a.gguf"
     write_gguf(path, tiny_weights(vocabulary=264), pieces=PIECES, name="Rwkv7 G1a 0.1B")
     for stored in (path, runner.convert(path, tmp_path / "converted")):

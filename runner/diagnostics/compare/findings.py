@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from itertools import islice
 
 from runner.diagnostics.compare.logits import TOP
-from runner.diagnostics.compare.record import Split
+from runner.diagnostics.compare.record import Divergence
 from runner.diagnostics.compare.trace import STAGES, Site
 from runner.diagnostics.compare.verdict import Verdict
 from runner.diagnostics.tables import table
@@ -85,7 +85,7 @@ def _explain_module(site: Site, verdict: Verdict) -> str:
     return f"First module out of tolerance: {place}; {how}"
 
 
-def _explain_split(split: Split, verdict: Verdict) -> Iterator[str]:
+def _explain_split(split: Divergence, verdict: Verdict) -> Iterator[str]:
     found, expected = (
         "nothing" if token is None else f"{text!r} (id {token})" if text else f"id {token}"
         for token, text in ((split.found, split.found_text), (split.expected, split.expected_text))

@@ -81,21 +81,21 @@ def top_errors(steps: Steps, expected: Steps) -> NDArray[np.float64]:
         return np.asarray(np.abs(steps["top"] - expected["top"]).max(axis=-1), np.float64)
 
 
-def tips(logits: Floats, rule: Rule, wanted: int, found: int, size: float) -> bool:
+def can_flip(logits: Floats, rule: Rule, wanted: int, found: int, size: float) -> bool:
     """Whether errors of this size in the logits can decide between picking `found` and `wanted`.
 
     A margin would tell only for a plain argmax. So the logits are shaken: they can, if the rule
     then picks `found`, but not every time.
     """
     picks = set()
-    for shake in _shakes(len(logits), wanted, found):
+    for shake in _perturbations(len(logits), wanted, found):
         picks.add(rule(logits + shake * np.float32(size)))
         if found in picks and len(picks) > 1:
             return True
     return False
 
 
-def _shakes(size: int, wanted: int, found: int) -> Iterator[Floats]:
+def _perturbations(size: int, wanted: int, found: int) -> Iterator[Floats]:
     """None; for each of the two tokens against all others; then at random."""
     yield np.zeros(size, np.float32)
     for token in (wanted, found):

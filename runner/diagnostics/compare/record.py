@@ -38,7 +38,7 @@ class TokenSequence:
 
 
 @dataclass(frozen=True)
-class Split:
+class Divergence:
     """The first token of a sequence at which a backend, left to itself, chose otherwise."""
 
     passage: str  # the sequence's label, under the name that the JSON report has
@@ -72,7 +72,7 @@ class Record:
     drew: bool = False  # whether that text depends on draws that no other run is held to
     given: str = ""  # a digest of what its last bits depend on, beside its input
     # The rest is for a run that followed a reference, or failed.
-    splits: list[Split] = field(default_factory=list)
+    splits: list[Divergence] = field(default_factory=list)
     traced_error: float = 0.0  # of the logits, with the graphs not compiled
     compiled_error: float = 0.0  # between those and its usual logits
     alone: dict[Site, Alone] = field(default_factory=dict)

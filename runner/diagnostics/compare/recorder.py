@@ -18,11 +18,11 @@ import numpy as np
 from runner.backends.base import Backend
 from runner.diagnostics.compare import logits as summaries
 from runner.diagnostics.compare.logits import STEP, Steps
-from runner.diagnostics.compare.record import Record, Split, TokenSequence, digest
+from runner.diagnostics.compare.record import Divergence, Record, TokenSequence, digest
 from runner.diagnostics.compare.sketch import Floats, Sketcher
 from runner.diagnostics.compare.tape import Playback, Tape
 from runner.diagnostics.compare.tolerances import same_arithmetic
-from runner.diagnostics.compare.trace import STAGES, Output, Site, Tracer
+from runner.diagnostics.compare.trace import STAGES, ModuleOutput, Site, Tracer
 from runner.diagnostics.isolation import describe
 from runner.errors import BackendError, InputError, ModelError, OutputError, UsageError
 
@@ -164,7 +164,7 @@ class Recorder:
             self.tracer.observe = self.sketch
         record.alone = playback.errors()
 
-    def sketch(self, site: Site, output: Output) -> None:
+    def sketch(self, site: Site, output: ModuleOutput) -> None:
         cases, values = self.cases(), output.values
         own = values - output.added if np.ndim(output.added) else values
         parts = (
@@ -190,7 +190,7 @@ class Recorder:
             if record.failed_at or not all(np.isfinite(each).all() for each in scales):
                 record.failure = "it gave numbers that are not finite (NaN or infinity)"
 
-    def _split(self, row: Followed, index: int, logits: Floats | None) -> Split:
+    def _split(self, row: Followed, index: int, logits: Floats | None) -> Divergence:
         assert row.own is not None and row.expected is not None
         wanted, found = row.sequence.tokens[index : index + 1], row.own[index : index + 1]
         errors = summaries.top_errors(row.sequence.steps, row.expected)
@@ -204,12 +204,12 @@ class Recorder:
             explained = row.closest_call <= 2 * errors.sum()
         elif found and logits is not None:
             rule, error = partial(row.rule, row.own[:index]), errors[index]
-            explained = np.isfinite(error) and summaries.tips(
+            explained = np.isfinite(error) and summaries.can_flip(
                 logits, rule, wanted[0], found[0], 2 * error
             )
         ids = (next(iter(wanted), None), next(iter(found), None))
         texts = (self._spell(wanted), self._spell(found))
-        return Split(
+        return Divergence(
             row.label, index, *ids, *texts, margin, near_tie and bool(explained), bool(explained)
         )
 

@@ -14,7 +14,7 @@ import numpy as np
 from runner.diagnostics.compare.record import Alone, digest
 from runner.diagnostics.compare.sketch import Floats, least_own_scale
 from runner.diagnostics.compare.tolerances import tolerance_alone
-from runner.diagnostics.compare.trace import Output, Site
+from runner.diagnostics.compare.trace import ModuleOutput, Site
 from runner.errors import OutputError
 
 
@@ -26,7 +26,7 @@ class Tape:
     def path(self, site: Site) -> Path:
         return Path(self.folder, digest(site))
 
-    def write(self, site: Site, output: Output) -> None:
+    def write(self, site: Site, output: ModuleOutput) -> None:
         try:
             with self.path(site).open("ab") as file:
                 file.write(np.ascontiguousarray(output.values).data)
@@ -42,7 +42,7 @@ class Playback:
         self._allowed: dict[Site, float] = {}
         self._sums: defaultdict[Site, Any] = defaultdict(lambda: np.zeros(5))
 
-    def __call__(self, site: Site, output: Output) -> Floats | None:
+    def __call__(self, site: Site, output: ModuleOutput) -> Floats | None:
         if not (path := self._tape.path(site)).exists():
             return None
         self._allowed[site] = tolerance_alone(*self._setups, site.operation, output.quantized)

@@ -23,7 +23,7 @@ TOLERANCES = {
     "int8": Tolerance(0.3, 0.8),
     "int4": Tolerance(1.5, 1.8),
 }
-SHARP = TOLERANCES["float32"]
+FLOAT32_TOLERANCE = TOLERANCES["float32"]
 # In one module's output, on the reference's input. Its gain may be off by a share of this.
 ALONE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.2, "int8": 0.25, "int4": 0.7}
 GAIN_SHARE = 0.25
@@ -65,7 +65,9 @@ def default_tolerance(runs: tuple[Record, Record], weights: tuple[Weights, Weigh
             one.setup["precision"] == other.setup["precision"] in set(stored) & {"int8", "int4"}
         ):
             roundings += [*stored, one.setup["precision"]]
-    return max((TOLERANCES.get(name, SHARP) for name in roundings), default=SHARP)
+    return max(
+        (TOLERANCES.get(name, FLOAT32_TOLERANCE) for name in roundings), default=FLOAT32_TOLERANCE
+    )
 
 
 def tolerance_alone(

@@ -42,14 +42,14 @@ class Site(NamedTuple):
     operation: str  # the backend's; numbered from a module's second use of it in one pass
 
 
-class Output(NamedTuple):
+class ModuleOutput(NamedTuple):
     values: Floats  # (batch, time, width); several outputs are side by side
     added: Any  # the part of them that the module only added on: a residual and a bias, or 0
     quantized: bool = False  # whether int8 and int4 may round it further
 
 
 # Returns other values to go on with, or None.
-Observer = Callable[[Site, Output], Floats | None]
+Observer = Callable[[Site, ModuleOutput], Floats | None]
 
 
 class Tracer:
@@ -130,7 +130,7 @@ class Tracer:
         if (use := self._uses[module, operation]) > 1:
             operation = f"{operation} {use}"
         other = self.observe(
-            Site(self.stage(), module, operation), Output(values, added, quantized)
+            Site(self.stage(), module, operation), ModuleOutput(values, added, quantized)
         )
         if other is None:
             return outputs

@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from runner.diagnostics.compare import logits, tolerances
-from runner.diagnostics.compare.record import Record, Split
-from runner.diagnostics.compare.tolerances import SHARP, TOLERANCES, Tolerance
+from runner.diagnostics.compare.record import Divergence, Record
+from runner.diagnostics.compare.tolerances import FLOAT32_TOLERANCE, TOLERANCES, Tolerance
 from runner.diagnostics.compare.trace import Site
 
 # From the best to the worst.
@@ -61,7 +61,7 @@ class Verdict:
         return next(filter(self.exceeds, self.modules), self.record.failed_at)
 
     @property
-    def split(self) -> Split | None:
+    def split(self) -> Divergence | None:
         """The first differing token of those that are hardest to explain."""
         return min(self.record.splits, key=lambda s: (s.explained, s.near_tie), default=None)
 
@@ -97,7 +97,7 @@ class Verdict:
 
     @property
     def _is_sharp(self) -> bool:
-        return self.tolerance == SHARP
+        return self.tolerance == FLOAT32_TOLERANCE
 
     @property
     def status(self) -> str:

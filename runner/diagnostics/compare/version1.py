@@ -18,7 +18,7 @@ from runner.speech.mel import HOP, WINDOW_SAMPLES
 from runner.speech.model import DEFAULT_BATCH_SIZE, WhisperModel
 from runner.speech.options import SpeechOptions
 from runner.speech.packing import RECORDED, pack
-from runner.speech.sequential import finished_drafts, next_context
+from runner.speech.sequential import finished_drafts, previous_tokens
 from runner.speech.silero import CHUNK_SECONDS
 from runner.speech.vad import detect_speech
 from runner.speech.windows import Window
@@ -96,7 +96,7 @@ class _Search:
                 raise _unmatched()
             result = _result(self.found[-1])
             drafts, advance = finished_drafts(result, self._model.tokenizer, samples)
-            context = next_context(self._model, self._options, context, result, drafts)
+            context = previous_tokens(self._model, self._options, context, result, drafts)
             start += advance
 
     def _take_language(self, index: int, spans: tuple[tuple[int, int], ...]) -> None:

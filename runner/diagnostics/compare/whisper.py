@@ -22,7 +22,7 @@ from runner.diagnostics.compare.fingerprints import file_digest
 from runner.diagnostics.compare.record import Place, TokenSequence, digest
 from runner.diagnostics.compare.recorder import Followed, OnLogits, Recorder
 from runner.diagnostics.compare.sketch import Floats
-from runner.diagnostics.compare.trace import STAGES, Output, Site
+from runner.diagnostics.compare.trace import STAGES, ModuleOutput, Site
 from runner.diagnostics.compare.workload import WHOLE, Json
 from runner.engine.sampler import Sampler, Sampling
 from runner.engine.whisper import DecodingRequest, EncodedWindow, WhisperEngine, WhisperRequest
@@ -196,7 +196,7 @@ class _Run:
         self._engines[True].release(window)
 
     def _trace_mel(self, mel: Floats) -> None:
-        self._recorder.sketch(Site(STAGES[0], "mel", "spectrogram"), Output(mel, 0))
+        self._recorder.sketch(Site(STAGES[0], "mel", "spectrogram"), ModuleOutput(mel, 0))
         self._recorder.note_given(self._case, hashlib.sha256(mel.tobytes()).hexdigest())
 
     def _row(self, sequence: TokenSequence, answer: _Answer | None, name: str) -> Followed:

@@ -7,6 +7,7 @@ import pytest
 
 import runner
 from runner import RunnerWarning
+from runner.models import byte_level
 from runner.models.rwkv import vocabulary
 from runner.models.rwkv.tokenizer import (
     ByteTokenizer,
@@ -19,7 +20,7 @@ from runner.models.rwkv.tokenizer import (
 from runner.weights.rwkv import open_rwkv
 from support.text import tiny_weights, world_entries, write_model
 
-SPELLING = {byte: character for character, byte in vocabulary._SPELLINGS.items()}
+SPELLING = byte_level._LETTERS
 SCRIPTS = [(9, 13), (32, 126), (32, 126), (0xC0, 0x17F), (0x400, 0x6FF), (0x900, 0x97F)]
 SCRIPTS += [(0x3040, 0x30FF), (0x4E00, 0x9FFF), (0xAC00, 0xD7A3), (0x1F300, 0x1F9FF)]
 

@@ -84,7 +84,7 @@ def test_prompts_after_different_states_share_nothing():
 
 
 @pytest.mark.parametrize("megabytes", [0.001, 1])
-def test_those_who_wait_go_on_if_the_reader_leaves_or_the_state_does_not_fit(
+def test_prompts_that_wait_for_a_shared_prefill_go_on_if_it_is_cancelled_or_not_kept(
     megabytes, monkeypatch
 ):
     model = tiny_model()

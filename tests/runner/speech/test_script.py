@@ -6,7 +6,7 @@ import pytest
 import runner
 from runner.speech import matching
 from runner.speech.pauses import Pause, clear_of_pauses
-from runner.speech.script import put_to_time, read_script
+from runner.speech.script import read_script, time_script
 from support.speech import assert_well_formed
 from support.transcripts import paced, spoken
 
@@ -26,7 +26,7 @@ def aligned(script, *heard):
     duration = talk[-1].end + 5
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        result = put_to_time(
+        result = time_script(
             read_script(script), runner.Transcript(talk, {"language": "en", "duration": duration})
         )
     assert_well_formed(result.segments, duration)
@@ -94,7 +94,7 @@ def test_no_word_is_timed_before_the_range_begins():
     talk = runner.Transcript([paced("was made by a computer.", 62)], {"duration": 70})
     script = read_script("Hello, and welcome! This was made by a computer.")
     with pytest.warns(runner.RunnerWarning, match="were not heard"):
-        assert put_to_time(script, talk, begins=62).segments[0].start >= 62
+        assert time_script(script, talk, begins=62).segments[0].start >= 62
 
 
 @pytest.mark.parametrize(

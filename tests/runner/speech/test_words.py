@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from runner.speech.align import dtw, median_filter
 from runner.speech.drafts import Draft
+from runner.speech.timing import dtw, median_filter
 from runner.speech.words import Alignment, with_words
 
 

@@ -81,7 +81,7 @@ def test_an_ignored_convolution_stride_is_placed(planted):
 
 
 @pytest.mark.slow
-def test_a_nan_is_placed(hello, planted):
+def test_a_nan_in_whisper_is_traced_to_its_module(hello, planted):
     verdict = planted(pack=altering_weight(hello, "decoder.blocks.2.mlp2", with_nan))
     assert (verdict.status, verdict.culprit.module) == ("failed", "decoder.blocks.2.mlp2")
 

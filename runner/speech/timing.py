@@ -1,4 +1,4 @@
-"""When each token was spoken, from where the decoder's cross-attention looks while writing it."""
+"""Word timestamps by DTW, from where the decoder's cross-attention looks at each token."""
 
 from collections.abc import Sequence
 from typing import Any
