@@ -166,7 +166,7 @@ class CachingEngine(RwkvEngine):
         return True
 
     def _find_prefilling(self, key: bytes, least: int) -> tuple[RwkvRequest, int] | None:
-        """The running request that has yet to prefill the longest start of `key`, and its length."""
+        """The running request with the longest start of `key` yet to prefill, and that length."""
         if _length(key) < least:
             return None
         beginning = _first(key, least)

@@ -111,8 +111,9 @@ def language_runs(
     codes = [code if chance > thresholds.SURE_OF_LANGUAGE else None for code, chance in chosen]
     if set(codes) <= {usual, None}:
         return []
-    runs = groupby(zip(codes, spans, strict=True), lambda pair: pair[0])
-    members = ([span for _, span in run] for _, run in runs)
+    clear = [chance > thresholds.CLEAR_OF_NEIGHBOURS for _, chance in chosen]
+    runs = groupby(zip(codes, clear, spans, strict=True), lambda each: each[:2])
+    members = ([span for *_, span in run] for _, run in runs)
     return [Span(run[0].start, run[-1].end) for run in members]
 
 

@@ -23,6 +23,9 @@ LANGUAGE_MARGIN_S = 0.3
 NEW_LANGUAGE_ODDS = 20.0
 MIXED_SHARE = 0.1  # a window of two languages gives the lesser at least this probability
 SURE_OF_LANGUAGE = 0.5  # a language counts as heard from this probability
+# In a window of several languages, a phrase is drawn towards its neighbours'. Below this
+# probability it does not join them, and is asked about alone.
+CLEAR_OF_NEIGHBOURS = 0.8
 
 # Whether the text accounts for the audio
 

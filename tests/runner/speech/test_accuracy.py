@@ -15,7 +15,7 @@ from support.speech import RATE, assert_well_formed, melody, read, silence, spok
 pytestmark = pytest.mark.filterwarnings("ignore::runner.RunnerWarning")
 A, B, C = "533-1066-0008", "367-130732-0008", "3331-159605-0005"
 # Tiny's word errors in each set of `hard_set`. Lower one when it improves; never raise one.
-MOST_ERRORS = {"languages": 13, "music": 4, "noise": 6, "pauses": 19, "repeats": 0}
+MOST_ERRORS = {"languages": 13, "music": 4, "noise": 6, "pauses": 11, "repeats": 0}
 SLACK = 3  # errors in all, for near-ties that another processor or a GPU tips
 
 
@@ -127,7 +127,7 @@ def test_a_call_has_few_word_errors(call, request):
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     # The bound is a rate after OpenAI's normaliser, which writes contractions out.
     wanted, found = (
-        text.replace("n't", " not").replace("'m", " am")
+        text.replace("n't", " not").replace("'m", " am").replace("'s", " is")
         for text in (truth, "".join(each.text for each in segments))
     )
     assert word_errors(wanted, found) <= 0.16 * len(wanted.split())

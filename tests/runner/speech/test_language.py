@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from runner.models.whisper.languages import language_code
+from runner.speech.language import Detection, language_runs
 from runner.speech.model import WhisperModel
 from runner.speech.options import SpeechOptions
+from runner.speech.windows import Span
 from runner.weights.whisper import open_whisper
 from support.speech import RATE, read, silence
 
@@ -68,6 +70,13 @@ def test_each_phrase_is_decoded_in_its_own_language(model, live):
     assert [each.start for each in segments] == pytest.approx([0, 5.5, 11], abs=0.7)
     used = [prompt[1] for prompt in model.prompts if len(prompt) > 1]
     assert used == [model.tokenizer.languages[code] for code in ("en", "de", "en")]
+
+
+def test_a_phrase_that_is_drawn_towards_its_neighbours_language_is_asked_about_alone():
+    spans = [Span(at, at + 3) for at in range(0, 16, 4)]
+    detections = [Detection({"de": de, "en": 1 - de}, 0.0) for de in (0.01, 0.99, 0.98, 0.56)]
+    runs = language_runs(spans, detections, ("de",), "en")
+    assert runs == [Span(0, 3), Span(4, 11), Span(12, 15)]
 
 
 def test_the_first_windows_main_language_does_not_overrule_its_other(model):
