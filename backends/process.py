@@ -2,8 +2,10 @@
 
 import atexit
 import os
+import threading
 from contextlib import suppress
 from importlib import import_module
+from types import ModuleType
 
 from runner.errors import BackendError
 
@@ -19,7 +21,13 @@ def claim() -> None:
         with suppress(ImportError):  # an install with no compiler goes without
             native = import_module("runner.backends._native")
             native.check_mlx_allocations()
-            atexit.register(native.park_daemon_threads)
+            atexit.register(_leave_daemon_threads, native)
+
+
+def _leave_daemon_threads(native: ModuleType) -> None:
+    native.park_daemon_threads()
+    if any(thread.daemon for thread in threading.enumerate()):
+        native.keep_cuda_at_exit()
 
 
 def refuse_fork() -> None:

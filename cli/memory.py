@@ -20,7 +20,7 @@ def share_one_heap() -> None:
 
 def ran_out(error: BaseException | None) -> bool:
     """Whether that is the cause. At the cap, an import or a new thread fails in other words."""
-    if isinstance(error, MemoryError):
+    if isinstance(error, MemoryError) or "failed: out of memory" in str(error):  # CUDA's words
         return True
     if error is None or not host.memory_cap():
         return False

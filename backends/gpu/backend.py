@@ -275,7 +275,8 @@ class Gpu(Stock):
                 attention.cached_attention(new, heads, cache, slots, start, dtype)
             ):
                 return found[0], KvCache(storage, found[1])
-        storage = mx.depends(storage, ticket)
+        # It is zero. `mx.depends` would not do: a GPU orders launches by what they read and write.
+        storage = storage + ticket[0].astype(storage.dtype)
         plain = KvCache(storage[:, 0], storage[:, 1])
         answers, plain = super().cached_attention(queries, keys, values, heads, plain, slots, start)
         return answers, KvCache(mx.stack(list(plain), axis=1), ticket)

@@ -5,6 +5,7 @@ import sys
 import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -80,7 +81,8 @@ class Cuda(Gpu):
         nvrtc.machine_code(program)
 
     def _build_all(self, programs: Collection[Program]) -> bool:
-        with ThreadPoolExecutor(self.threads) as pool:
+        # Once the main thread has ended, an executor takes no work. They are then built in turn.
+        with suppress(RuntimeError), ThreadPoolExecutor(self.threads) as pool:
             for program in programs:
                 pool.submit(self.build, program, None)  # a failure shows again, below
         return all([self.builds(program) for program in programs])  # noqa: C419

@@ -29,6 +29,7 @@ MAX_REPORTED = 512  # prompt positions whose logits are held at once: 128 MiB fo
 # short if that many of it fit a chunk.
 PREFILL_PERIOD = 4
 
+Arrays = TypeVar("Arrays")
 R = TypeVar("R", bound=Request)
 S = TypeVar("S")  # the network's state for some rows
 Rows = tuple[S, Sequence[int]]  # a state, and which of its rows are meant
@@ -37,6 +38,12 @@ Rows = tuple[S, Sequence[int]]  # a state, and which of its rows are meant
 def require_finite(values: Iterable[float]) -> None:
     if not all(map(math.isfinite, values)):
         raise _not_finite()
+
+
+def queued(arrays: Arrays) -> Arrays:
+    """For what outlasts a step: only the thread that made a lazy array can evaluate it."""
+    mx.async_eval(arrays)  # type: ignore[no-untyped-call]
+    return arrays
 
 
 def _not_finite() -> BackendError:
@@ -350,8 +357,8 @@ class Engine(ABC, Generic[R, S]):
             chosen = mx.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
             logits = self.backend.for_sampling(self._logits(chosen))
             with np.errstate(all="ignore"):
-                for row, request in enumerate(requests):
-                    request.on_logits(logits[row])
+                for request, own in zip(requests, queued(list(logits)), strict=True):
+                    request.on_logits(own)
         mx.eval(features, self._arrays(state))
         for row, prefill in enumerate(group):
             prefill.state, prefill.position, prefill.served = (state, [row]), stop, True
@@ -422,7 +429,7 @@ class Engine(ABC, Generic[R, S]):
             position = len(request.prompt) - 1 + len(request.tokens)
             if _within(request.logit_positions, position, position + 1):
                 with np.errstate(all="ignore"):
-                    request.on_logits(step.logits[row : row + 1])
+                    request.on_logits(queued(step.logits[row : row + 1]))
             if not (request.sampling.forced or math.isfinite(sum(checksums[row : rows.stop]))):
                 request.finish("error", _not_finite())
             elif len(rows) > 1:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.backends.types import KeysValues, KvCache
-from runner.engine.base import Engine, Rows
+from runner.engine.base import Engine, Rows, queued
 from runner.engine.beams import BeamSearch
 from runner.engine.hypothesis import Hypothesis
 from runner.engine.request import GREEDY, Request
@@ -161,8 +161,9 @@ class WhisperEngine(Engine[WhisperRequest, _State]):
         for windows, features in zip(passes, encoded, strict=True):
             items, free = free[: len(windows)], free[len(windows) :]
             self._shared = self._cache, self._decoder.store_audio(self._audio, items, features)
-            for row, (window, item) in enumerate(zip(windows, items, strict=True)):
-                self._items[window], window.features = item, features[row : row + 1]
+            rows = queued(mx.split(features, len(windows)))
+            for window, item, own in zip(windows, items, rows, strict=True):
+                self._items[window], window.features = item, own
         self.encode_s += time.perf_counter() - began
 
     def _new_caches(self) -> tuple[list[KvCache], list[KeysValues]]:
@@ -193,7 +194,7 @@ class WhisperEngine(Engine[WhisperRequest, _State]):
         self._shared = cache, self._audio
         for row, request in enumerate(requests):
             if request.queries is not None:
-                request.queries.append([part[row : row + 1] for part in queries])
+                request.queries.append(queued([part[row : row + 1] for part in queries]))
         return x, replace(state, lengths=state.lengths + np.int32(ids.shape[1]))
 
     def _step(self, ids: Any, state: _State) -> tuple[Any, _State]:

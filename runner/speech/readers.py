@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.audio import Source, open_audio
@@ -118,7 +119,7 @@ class Reader(Iterator[Window | int]):
         self._process: _Process | None = pool.idle.pop() if pool.idle else _Process()
         self._received = deque[Window | int]()
         with suppress(OSError):  # a process that has died is noticed below
-            self._process.connection.send(order)
+            self._process.connection.send((_working_folder(order), order))
 
     @property
     def ready(self) -> bool:
@@ -157,6 +158,11 @@ class Reader(Iterator[Window | int]):
             self.length = message
 
 
+def _working_folder(order: Order) -> Path:
+    """The program may have changed its own since the reader began, or removed it."""
+    return Path("/") if Path(order.path).is_absolute() else Path.cwd()
+
+
 def serve(descriptor: int) -> None:
     """A reader's whole life. Its last message about a recording is the length, or an error."""
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
@@ -164,8 +170,10 @@ def serve(descriptor: int) -> None:
     warnings.simplefilter("always", RunnerWarning)
     warnings.showwarning = lambda message, *_: connection.send(message)
     with suppress(*_CLOSED):
-        while order := connection.receive():
+        while True:
+            folder, order = connection.receive()
             try:
+                os.chdir(folder)
                 connection.send(_read(order, connection))
             except Exception as error:
                 connection.send(error)

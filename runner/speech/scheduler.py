@@ -78,7 +78,8 @@ class Scheduler:
                 break
             # The recording with the least in the batch goes first; among equals, they take turns.
             turns = sorted(going, key=lambda each: each.running)
-            if started := next((each for each in turns if each.start_window()), None):
+            busy = len(engine) > 0
+            if started := next((each for each in turns if each.start_window(busy)), None):
                 going.append(going.pop(going.index(started)))
                 idle = False
         if idle and any(each.reads_ahead for each in going):

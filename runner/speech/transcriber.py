@@ -70,7 +70,10 @@ class Transcriber:
             "encode_s": 0.0,
             "decode_s": 0.0,
         }
-        self._model, self._engine, self._options = model, engine, options
+        self.most_running = (
+            1 if options.one_window_at_a_time else options.batch_size or engine.windows
+        )
+        self._model, self._options = model, options
         self._source, self._resume, self._max_seconds = source, resume, max_seconds
         origin = options.start_sample
         self._start = Progress(origin, written_ms=origin * 1000 // SAMPLE_RATE)
@@ -82,7 +85,7 @@ class Transcriber:
         self._readers = readers
         self._blocks: ReadAhead[Block] | None = None
         self._speakers = Speakers(model, options, resume) if options.diarize else None
-        self._opening = self._open()
+        self._opening = self._open(engine)  # only tasks keep the engine, whose caches are large
         self._rests_until = 0.0
 
     @property
@@ -104,12 +107,6 @@ class Transcriber:
     def all_started(self) -> bool:
         return bool(self._channels) and all(each.all_started for each in self._channels)
 
-    @property
-    def most_running(self) -> int:
-        if self._options.one_window_at_a_time:
-            return 1
-        return self._options.batch_size or self._engine.windows
-
     def summary(self) -> Summary:
         language = self._language()
         return {
@@ -124,12 +121,12 @@ class Transcriber:
             **self._speaker_summary(),
         }
 
-    def start_window(self) -> bool:
+    def start_window(self, engine_busy: bool) -> bool:
         """Read on to the next window and start its task, unless there is no room for one."""
         if self.done:
             return False
         if not self._channels:
-            if len(self._engine) and time.monotonic() < self._rests_until:
+            if engine_busy and time.monotonic() < self._rests_until:
                 return False
             try:
                 if self._go_on_opening():
@@ -205,7 +202,7 @@ class Transcriber:
             return True
         return False
 
-    def _open(self) -> Generator[Update | None, None, None]:
+    def _open(self, engine: WhisperEngine) -> Generator[Update | None, None, None]:
         """It yields while it finds the loudest value or the speakers: each takes a whole pass."""
         options, origin = self._options, self._start.position
         audio = self._files.enter_context(open_audio(self._source, options, self._max_seconds))
@@ -236,13 +233,13 @@ class Transcriber:
         # A thread that waits on a pipe cannot be stopped, and channels share one decoder.
         ahead = self.reads_ahead and not self._from_pipe and len(streams) == 1
         if ahead and self._readers and can_share(self._source):
-            self._start_reader(self._readers, starts[0])
+            self._start_reader(engine, self._readers, starts[0])
             return
         if ahead:
             self._blocks = ReadAhead(streams[0])
             streams = [self._blocks]
         for index, (stream, progress) in enumerate(zip(streams, starts, strict=True)):
-            context = Context(self._model, self._engine, options, index, ahead)
+            context = Context(self._model, engine, options, index, ahead)
             buffer = SampleBuffer(stream, origin)
             if options.vad:
                 tasks = transcribe_speech(context, buffer, progress)
@@ -251,11 +248,11 @@ class Transcriber:
                 tasks = transcribe_in_order(context, buffer, floored)
             self._channels.append(_Channel(buffer, tasks, progress))
 
-    def _start_reader(self, pool: ReaderPool, progress: Progress) -> None:
+    def _start_reader(self, engine: WhisperEngine, pool: ReaderPool, progress: Progress) -> None:
         bins, options = self._model.network.encoder.mel_bins, self._options
         order = Order(str(self._source), options, self._max_seconds, progress.position, bins)
         reader = self._files.enter_context(closing(Reader(pool, order)))
-        tasks = transcribe_speech(Context(self._model, self._engine, options), reader, progress)
+        tasks = transcribe_speech(Context(self._model, engine, options), reader, progress)
         self._channels.append(_Channel(reader, tasks, progress))
 
     def _has_room(self, channel: _Channel) -> bool:

@@ -210,10 +210,11 @@ def test_every_plain_definition_runs_in_a_recorded_program(open_native):
     native = open_native()
     traced = {"attention", "cached_attention", "store_keys_values", "wkv4", "wkv6", "wkv7"}
     traced |= {"layer_norm", "token_shift", "unfold", "keys_values", "matmul"}
-    for name, case in CASES.items():
-        for actual, expected in case(Bench(Plain())):
-            tolerance = 1e-5 * np.abs(expected).max(initial=1e-3)
-            np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, err_msg=name)
+    with native.active():
+        for name, case in CASES.items():
+            for actual, expected in case(Bench(Plain())):
+                tolerance = 1e-5 * np.abs(expected).max(initial=1e-3)
+                np.testing.assert_allclose(*exact(actual), expected, 0, tolerance, err_msg=name)
 
 
 def test_a_pool_is_written_in_place(open_native):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import mlx.core as mx
 import pytest
 
 # Runs in its own process, since it limits the address space.
@@ -49,6 +50,7 @@ except MemoryError:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
+@pytest.mark.skipif(mx.cuda.is_available(), reason="MLX's CUDA build raises its own error")
 def test_each_failed_allocation_raises_memory_error(tmp_path):
     pytest.importorskip("runner.backends._native")
     run = subprocess.run(

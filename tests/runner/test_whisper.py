@@ -1,6 +1,7 @@
 """The Python API, on Whisper's real weights where they can be had."""
 
 import json
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ import pytest
 import runner
 from runner.backends import open_backend
 from runner.models.whisper.languages import LANGUAGES
+from runner.speech.scheduler import Scheduler
 from runner.weights.whisper import open_whisper
 from support import ROOT
 from support.checkpoints import whisper_tokenizer, write_whisper
@@ -273,6 +275,24 @@ def test_a_transcription_may_move_between_threads(tiny):
     with ThreadPoolExecutor(1) as other:
         segments += other.submit(list, transcription).result()
     assert spoken(segments) == f"{HELLO_WORDS} {HELLO_WORDS}"
+
+
+@pytest.mark.parametrize("backend", [open_backend, RunsAhead])
+def test_each_step_may_be_taken_by_another_thread(whisper_tiny, backend, monkeypatch):
+    def in_a_new_thread(scheduler, step=Scheduler.step):
+        with ThreadPoolExecutor(1) as other:
+            other.submit(step, scheduler).result()
+
+    monkeypatch.setattr(Scheduler, "step", in_a_new_thread)
+    whisper = whisper_of(open_whisper(whisper_tiny), backend())
+    assert spoken(whisper.transcribe(HELLO, word_timestamps=True)) == HELLO_WORDS
+
+
+def test_a_finished_transcription_holds_none_of_the_engines_caches(tiny):
+    transcription = tiny.transcribe(HELLO)
+    engine = weakref.ref(transcription._scheduler.engine)
+    transcription.read()
+    assert engine() is None
 
 
 @pytest.mark.slow

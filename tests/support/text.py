@@ -11,6 +11,7 @@ import numpy as np
 import runner
 from runner.backends import open_backend
 from runner.backends.cpu import Cpu
+from runner.engine.rwkv import RwkvEngine
 from runner.engine.sampler import LogitProcessor
 from runner.models.rwkv.vocabulary import packaged_world
 from runner.text.model import RwkvModel
@@ -81,13 +82,20 @@ def world_entries():
 
 def watch_reads(model, monkeypatch):
     """A list that gains the (batch, time) shape of every input to the network."""
-    shapes, embed = [], model._model.network.backend.embed
+    shapes, network = [], model._model.network
 
-    def watching(table, ids):
-        shapes.append(tuple(ids.shape))
-        return embed(table, ids)
+    def watch(name):
+        method = getattr(RwkvEngine, name)
 
-    monkeypatch.setattr(model._model.network.backend, "embed", watching)
+        def watching(engine, ids, *others):
+            if engine.backend is network.backend:
+                shapes.append((*ids.shape, 1)[:2])
+            return method(engine, ids, *others)
+
+        monkeypatch.setattr(RwkvEngine, name, watching)
+
+    watch("_forward")
+    watch("_step")  # and not the network itself, which a replayed step does not call
     return shapes
 
 

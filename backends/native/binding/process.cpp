@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <exception>
 #include <new>
@@ -47,8 +49,18 @@ void check_mlx_allocations() {
   functions[0] = reinterpret_cast<void*>(checked_malloc);
   std::memcpy(allocator, &functions, sizeof functions);
 }
+
+void keep_cuda_at_exit() {
+  if (!mlx::core::cu::is_available()) return;
+  const auto end = [](int status, void*) {
+    std::fflush(nullptr);
+    _exit(status);
+  };
+  on_exit(end, nullptr);  // the latest runs first
+}
 #else
 void check_mlx_allocations() {}
+void keep_cuda_at_exit() {}
 #endif
 
 void park_daemon_threads() {

@@ -11,4 +11,8 @@ void check_mlx_allocations();
 // stack, which aborts the process if C++ is on it. From here on such a thread sleeps, as in 3.14.
 void park_daemon_threads();
 
+// Call as Python exits, if a daemon thread may still be inside MLX. With CUDA the process then ends
+// before the static destructors, which would free the card's memory and streams under that thread.
+void keep_cuda_at_exit();
+
 }  // namespace runner

@@ -2,6 +2,7 @@
 
 import json
 import time
+from functools import partial
 from http.client import HTTPConnection
 from typing import Literal
 
@@ -164,8 +165,10 @@ def test_a_chat_has_logprobs(server, model):
     chunks = server.client.chat.completions.create(model="rwkv", **request, stream=True)
     entries = whole.logprobs.content
     assert [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content] == entries
+    exact = model.backend in ("cpu", "accelerate")  # a GPU's last bit depends on prefill's chunks
+    near = partial(pytest.approx, abs=0 if exact else 1e-6)
     assert [(e.bytes, e.logprob, e.top_logprobs[1].logprob) for e in entries] == [
-        ([token.id], token.logprob, token.top_logprobs[1].logprob)
+        ([token.id], near(token.logprob), near(token.top_logprobs[1].logprob))
         for token in model.chat("Hi", logprobs=2, max_tokens=4)
     ]
 

@@ -63,6 +63,12 @@ def test_a_readers_warnings_and_errors_are_raised_here(pool, tmp_path):
         list(Reader(pool, Order(str(HELLO), SpeechOptions(), 1, 0, 80)))
 
 
+def test_a_path_is_relative_to_the_folder_that_the_program_is_in_now(pool, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recording(tmp_path / "a.wav", 3)
+    assert len(list(Reader(pool, Order("a.wav", SpeechOptions(), None, 0, 80)))) == 1
+
+
 def test_a_reader_that_dies_is_an_error_and_the_next_recording_gets_another(pool):
     order = Order(str(HELLO), SpeechOptions(), None, 0, 80)
     pool.idle[-1].popen.kill()
