@@ -34,5 +34,7 @@ def with_gain(chunks: Chunks) -> Floats:
     # No louder sound there is raised above the speech.
     near = np.max([np.pad(peaks, (shift, 2 - shift)) for shift in range(3)], axis=0)[1:-1]
     curve = np.minimum(curve, loudest / MAX_CONTRAST / np.maximum(near, 1e-9)).clip(1)
-    centres = (np.arange(len(chunks)) + 0.5) * CHUNK
-    return np.asarray(samples * np.interp(np.arange(len(samples)), centres, curve), np.float32)
+    # From each chunk's centre it moves in a line to the next one's.
+    slopes = np.diff(np.pad(curve, 1, "edge"))[:, None] / CHUNK
+    ramps = slopes * np.arange(CHUNK) + np.r_[curve[0], curve][:, None]
+    return np.asarray(samples * ramps.ravel()[CHUNK // 2 :][: len(samples)], np.float32)

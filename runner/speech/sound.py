@@ -71,5 +71,6 @@ class SoundDetector:
         smooth = sliding_window_view(power, _SMOOTHING, axis=0).mean(axis=-1)
         # Bands far below the strongest hold only its leakage, which flutters.
         decibels = 10 * np.log10(smooth + smooth.max(axis=1, keepdims=True) * 1e-4 + 1e-12)
-        spread = sliding_window_view(decibels, _MEMORY, axis=0).std(axis=-1)
-        return np.asarray(spread.mean(axis=1), np.float32)
+        # (memory, chunks, bands): NumPy is quick only when its inner loop is long.
+        recent = sliding_window_view(decibels, len(decibels) - _MEMORY + 1, axis=0).swapaxes(1, 2)
+        return np.asarray(recent.std(axis=0).mean(axis=1), np.float32)
