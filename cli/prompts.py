@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import math
 import os
 import re
 import select
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 
 from runner.cli import terminal
 from runner.errors import InputError
+from runner.finite_json import FINITE_JSON
 
 MAX_PROMPT_BYTES = 64 << 20
 MAX_BATCH_BYTES = 256 << 20
@@ -141,7 +141,7 @@ def batch_requests(
 def _parse(line: str) -> dict[str, Any]:
     """A JSON string, or an object with a `prompt`."""
     try:
-        request = json.loads(line, parse_constant=_finite, parse_float=_finite)
+        request = FINITE_JSON.decode(line)
     except (ValueError, RecursionError) as error:
         raise InputError(
             f'not JSON ({getattr(error, "msg", error)}); write {{"prompt": "..."}} on each line'
@@ -151,9 +151,3 @@ def _parse(line: str) -> dict[str, Any]:
     if not isinstance(request, dict) or not isinstance(request.get("prompt"), str | list):
         raise InputError('no "prompt"; write {"prompt": "..."} on each line')
     return request
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text:.40} is not a finite number")
-    return number

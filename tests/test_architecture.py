@@ -11,7 +11,7 @@ from runner.cli.commands import COMMANDS, group
 from support import ROOT
 
 # A folder may import from itself and from those after it.
-ORDER = ["cli", "runner", "models", "backends", "weights", "files", "errors"]
+ORDER = ["cli", "runner", "models", "backends", "weights", "files", "finite_json", "errors"]
 SOURCES = sorted(path for folder in ORDER[:-2] for path in (ROOT / folder).rglob("*.py"))
 DOCUMENTED = {"_asdict", "_exit", "_field_defaults", "_fields", "_make", "_replace"}  # by Python
 

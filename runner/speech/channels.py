@@ -8,7 +8,7 @@ from typing import Any
 
 from runner.audio import SAMPLE_RATE
 from runner.errors import InputError
-from runner.speech.progress import Progress
+from runner.speech.progress import DAMAGED, Progress
 from runner.transcripts.segments import Segment, speaker_name
 
 
@@ -28,7 +28,7 @@ class ChannelMerge:
         whole = isinstance(progress, list) and len(progress) == channels
         counted = isinstance(given, list) and [type(count) for count in given] == [int] * channels
         if not (whole and counted):
-            raise InputError("the saved progress is damaged; start this recording afresh")
+            raise InputError(DAMAGED)
         return cls([Progress.restore(each) for each in saved["channels"]], given)
 
     def saved(self) -> dict[str, Any]:

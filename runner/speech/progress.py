@@ -16,6 +16,8 @@ from runner.speech.mel import HOP, SILENCE
 from runner.speech.skipped import joined
 from runner.transcripts.segments import Segment, Skipped, Word
 
+DAMAGED = "the saved progress is damaged; start this recording afresh"
+
 
 @dataclass(frozen=True)
 class WindowResult:
@@ -80,7 +82,7 @@ class Progress:
         try:
             return _checked(_upgraded(dict(saved)))
         except (TypeError, ValueError, KeyError, AttributeError, OverflowError):
-            raise InputError("the saved progress is damaged; start this recording afresh") from None
+            raise InputError(DAMAGED) from None
 
     def after(self, result: WindowResult) -> tuple["Progress", list[Segment]]:
         """The progress after one more window, and that window's finished segments."""

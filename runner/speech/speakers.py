@@ -19,6 +19,7 @@ from runner.speech.buffer import SampleBuffer
 from runner.speech.diarize import STEP, Turn, embed_windows, find_turns
 from runner.speech.model import WhisperModel
 from runner.speech.options import SpeechOptions
+from runner.speech.progress import DAMAGED
 from runner.speech.speaker_models import FRAME_HOP, speaker_models
 from runner.transcripts.segments import Segment, Update, Word, speaker_name
 from runner.transcripts.wrapping import ends_clause, ends_sentence
@@ -101,7 +102,7 @@ class Speakers:
             if not all(type(number) is int and 0 <= number < 2**53 for number in numbers):
                 raise TypeError
         except (KeyError, TypeError):
-            raise InputError("the saved progress is damaged; start this recording afresh") from None
+            raise InputError(DAMAGED) from None
 
     def _split(self, segment: Segment) -> Iterator[Segment]:
         words = segment.words or (Word(segment.text, segment.start, segment.end, 1.0),)

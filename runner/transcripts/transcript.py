@@ -1,7 +1,6 @@
 """A whole transcript: writing it in any format, and reading it back from JSON."""
 
 import json
-import math
 import os
 import warnings
 from dataclasses import dataclass, field, fields
@@ -11,6 +10,7 @@ from typing import Any, BinaryIO
 from runner.audio.options import MAX_SECONDS
 from runner.errors import InputError, RunnerWarning, UsageError
 from runner.files import atomic_write
+from runner.finite_json import FINITE_JSON
 from runner.transcripts.formats import (
     FORMATS,
     JSON_VERSION,
@@ -87,11 +87,10 @@ def load_transcript(source: str | os.PathLike[str] | BinaryIO) -> Transcript:
 
 def _parsed(text: str) -> Any:
     """One object; or lines of segments, as if they were one."""
-    decoder = json.JSONDecoder(parse_constant=_finite, parse_float=_finite)
     values: list[Any] = []
     at = 0
     while not values or at < len(text):
-        value, at = decoder.raw_decode(text, _after_space(text, at))
+        value, at = FINITE_JSON.raw_decode(text, _after_space(text, at))
         values.append(value)
         at = _after_space(text, at)
     if not all(isinstance(value, dict) for value in values):
@@ -106,12 +105,6 @@ def _after_space(text: str, at: int) -> int:
     while text[at : at + 1].isspace():
         at += 1
     return at
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text:.40} is not a finite number")
-    return number
 
 
 def _transcript(stored: dict[str, Any]) -> Transcript:
