@@ -100,8 +100,8 @@ class EmulatedCuda(Emulated, Cuda):
 
     alignment = 8
 
-    def __init__(self, precision="auto"):
-        super().__init__(precision)
+    def __init__(self, precision="auto", threads=None):
+        super().__init__(precision, threads)
         self.has_tensor_cores = self.has_warpgroups = self.dtype != mx.float32
         self.driver, self.uploader = self, Uploader(self)
 

@@ -7,6 +7,7 @@ import runner
 from runner.backends import open_backend
 from runner.backends.cpu import Cpu
 from runner.diagnostics.compare.rwkv import Prompt, RwkvWorkload
+from support.emulator import EmulatedCuda, emulates
 from support.faults import altering, compared, nudged, only, plant, with_nan, writing
 from support.random_weights import RWKV_VERSIONS
 from support.text import RunsAhead, chain_weights, tiny_weights, write_model
@@ -71,6 +72,19 @@ def test_a_fault_in_quantised_kernels_is_placed_against_the_same_weights(
     base = type(open_backend())
     plant(monkeypatch, base, pack=altering(weights["blocks.1.att.key.weight"], np.transpose, base))
     assert verdict_on(writing(model), "cpu:int4,faulty:int4").culprit.module == "blocks.1.att.key"
+
+
+@pytest.mark.slow
+@emulates
+@pytest.mark.parametrize("module", [None, "blocks.1.ffn.key"])
+def test_cudas_kernels_pass_in_the_emulator_unless_a_weight_is_scaled(
+    module, model, weights, monkeypatch
+):
+    pack = altering(weights.get(f"{module}.weight"), lambda w: w * 0.9, EmulatedCuda)
+    plant(monkeypatch, EmulatedCuda, pack=pack)
+    verdict = verdict_on(writing(model), "cpu,faulty:float16")
+    assert verdict.status == ("different" if module else "same")
+    assert (verdict.culprit and verdict.culprit.module) == module
 
 
 def test_even_int4s_tolerance_fails_a_backend_that_knows_nothing(monkeypatch):
