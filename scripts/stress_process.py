@@ -22,6 +22,7 @@ RUNNER = str(Path(sys.executable).with_name("runner"))
 SAMPLE = Path(__file__).resolve().parents[1] / "samples" / "hello.wav"
 RWKV = [RUNNER, "rwkv", "--model", "demo", "--prompt", "It was", "--ignore-eos", "-n"]
 PYTHON_START_S = 0.05  # before any of our code runs, a signal is the interpreter's to handle
+EXIT_S = 0.05  # a process that has called exit takes no signal while the system frees its memory
 
 
 def transcribing(folder: Path, output: str) -> list[str]:
@@ -43,9 +44,10 @@ def interrupt(folder: Path, count: int, random: random.Random) -> Counter[str]:
         streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, cwd=folder, **streams) as process:
             time.sleep(PYTHON_START_S + random.random() ** 2 * (seconds if index % 2 else 1))
-            finished = process.poll() == 0
             process.send_signal(number)
+            sent = time.monotonic()
             said = process.communicate(timeout=30)[1].strip()
+        finished = process.returncode == 0 and time.monotonic() - sent < EXIT_S
         # A shell reports death by the signal, which is possible at the very end, as the same code.
         if not said and (finished or process.returncode in (128 + number, -number)):
             outcomes["had finished" if finished else "ended quietly"] += 1
