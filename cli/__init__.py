@@ -1,14 +1,17 @@
 """The `runner` command. Each subcommand is a module, which imports the models only when it runs."""
 
+import _signal  # type: ignore[import-not-found]  # `signal` is slow to import
 import gc
 import os
 import sys
 
-from runner.cli import signals
-
 
 def main() -> None:
-    signals.install()  # before the slow imports, in which Ctrl-C would show a traceback
+    if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
+        _signal.signal(_signal.SIGINT, _signal.SIG_DFL)  # no traceback until ours is in place
+    from runner.cli import signals
+
+    signals.install()  # before the slow imports
     # NumPy's BLAS threads spin for a while once started. Only `cpu` needs them, and turns them on.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(50_000)  # or a twentieth of a short run goes on collecting during imports

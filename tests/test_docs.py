@@ -30,7 +30,12 @@ def examples(page):
     return [(language, code) for excused, language, code in found if not excused]
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def with_marks(page):
+    slow = page.stem in ("performance", "ray", "regression", "server", "transcription")
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * slow)
+
+
+@pytest.mark.parametrize("page", list(map(with_marks, filter(examples, PAGES))))
 def test_the_examples_run(page, tmp_path, whisper_tiny):
     if whisper_tiny != "tiny":
         pytest.skip("the examples name Whisper tiny, and this run has a stand-in for it")

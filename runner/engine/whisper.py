@@ -161,7 +161,7 @@ class WhisperEngine(Engine[WhisperRequest, _State]):
         for windows, features in zip(passes, encoded, strict=True):
             items, free = free[: len(windows)], free[len(windows) :]
             self._shared = self._cache, self._decoder.store_audio(self._audio, items, features)
-            rows = queued(mx.split(features, len(windows)))
+            rows = queued([features[row : row + 1] for row in range(len(windows))])
             for window, item, own in zip(windows, items, rows, strict=True):
                 self._items[window], window.features = item, own
         self.encode_s += time.perf_counter() - began

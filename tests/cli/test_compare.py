@@ -137,6 +137,7 @@ def test_bad_usage_is_refused_before_any_download(extra, code, message, cli, hub
     assert (result.code, result.out, hub.requests) == (code, "", []) and message in result.err
 
 
+@pytest.mark.slow
 def test_a_recording_is_known_by_its_bytes_even_from_a_pipe(
     cli, whisper_tiny, tmp_path, monkeypatch
 ):

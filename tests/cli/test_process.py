@@ -90,8 +90,8 @@ def test_the_handlers_are_in_place_before_anything_slow_is_imported(tmp_path):
         "import sys; old = set(sys.modules); import runner.cli; print(*set(sys.modules) - old)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
-    assert "runner.cli.signals" in loaded.split()
-    assert not {"click", "typing", "re", "pathlib", "json"} & set(loaded.split())
+    assert "runner.cli" in loaded.split()
+    assert not {"signal", "click", "typing", "re", "pathlib", "json"} & set(loaded.split())
 
 
 def in_shell(script, *arguments):

@@ -278,6 +278,7 @@ def test_a_transcription_may_move_between_threads(tiny):
 
 
 @pytest.mark.parametrize("backend", [open_backend, RunsAhead])
+@pytest.mark.slow
 def test_each_step_may_be_taken_by_another_thread(whisper_tiny, backend, monkeypatch):
     def in_a_new_thread(scheduler, step=Scheduler.step):
         with ThreadPoolExecutor(1) as other:

@@ -85,6 +85,7 @@ def test_a_reader_ends_by_itself_when_its_parent_has_gone(tmp_path):
     assert process.popen.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_a_folder_read_by_processes_gives_the_same_transcripts(
     cli, whisper_tiny, pool, tmp_path, monkeypatch
 ):

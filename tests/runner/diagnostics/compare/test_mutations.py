@@ -13,6 +13,7 @@ def test_every_fault_in_rwkv_is_caught_and_placed(model, precision):
     assert tally.placed >= 0.95 * tally.harmful
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "int8", "int4"])
 def test_every_fault_in_whisper_is_caught_and_placed(listening, precision):
     tally = Tally.of(try_faults(listening, f"auto:{precision}", count=4))

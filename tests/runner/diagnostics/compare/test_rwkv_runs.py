@@ -125,6 +125,7 @@ def test_a_replaced_embedding_row_is_put_on_the_embedding(model, weights, tmp_pa
     assert verdict.culprit.module == "emb"
 
 
+@pytest.mark.slow
 def test_a_wide_margin_is_never_called_a_near_tie(model):
     splits = [
         split

@@ -57,6 +57,7 @@ def test_the_reference_is_a_real_transcription(hello, reference):
     assert text.tokens[-1] == tokenizer.eot
 
 
+@pytest.mark.slow
 def test_quantised_runs_pass_against_float32(hello, reference):
     eight, four = compared(hello, "auto:int8,auto:int4", against=reference).verdicts
     assert eight.passed and four.passed
@@ -101,6 +102,7 @@ def test_a_change_to_the_spectrogram_is_placed_before_the_network(planted, monke
     assert planted().culprit.module == "mel"
 
 
+@pytest.mark.slow
 def test_word_times_that_move_and_a_text_that_changes_are_findings(hello, monkeypatch):
     timed = replace(hello, options={"word_timestamps": True, "language": "en"})
     baseline = compared(timed, "auto:float32").reference
@@ -112,6 +114,7 @@ def test_word_times_that_move_and_a_text_that_changes_are_findings(hello, monkey
     assert (verdict.status, verdict.text_unexplained) == ("different", True)
 
 
+@pytest.mark.slow
 def test_a_beam_search_that_goes_wrong_is_no_near_tie(hello, monkeypatch):
     searching = replace(hello, options={"beam_size": 2, "language": "en"})
     baseline = compared(searching, "auto:float32").reference
