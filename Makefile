@@ -48,7 +48,7 @@ test-all: $(VENV)/.dev install
 test-newest: $(VENV)/.dev install
 	scripts/check_versions.sh newest $(VENV)/build $(PYTEST_FLAGS) \
 		-m "not slow" tests/runner/audio tests/weights/test_hub.py tests/cli/test_main.py \
-		tests/cli/test_rwkv.py tests/cli/test_whisper.py tests/cli/test_serve.py
+		tests/cli/test_rwkv.py tests/cli/test_whisper.py
 
 test-oldest: $(VENV)/.dev install
 	scripts/check_versions.sh oldest $(VENV)/build $(PYTEST_FLAGS) -m "not slow"

@@ -31,7 +31,7 @@ def examples(page):
 
 
 def with_marks(page):
-    slow = page.stem in ("performance", "ray", "regression", "server", "transcription")
+    slow = page.stem not in ("README", "api", "rwkv", "whisper")
     return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * slow)
 
 

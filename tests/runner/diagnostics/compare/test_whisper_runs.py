@@ -153,6 +153,7 @@ def paused_recording(path):
         pytest.param("whisper-version-2.json", {}, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_stored_baseline_of_several_windows_passes_whole(name, options, whisper_tiny, tmp_path):
     if whisper_tiny != "tiny":
         pytest.skip("the baselines are of the published weights")
