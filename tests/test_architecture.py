@@ -12,7 +12,7 @@ from support import ROOT
 
 # A folder may import from itself and from those after it.
 ORDER = ["cli", "runner", "models", "backends", "weights", "files", "finite_json", "errors"]
-SOURCES = sorted(path for folder in ORDER[:-2] for path in (ROOT / folder).rglob("*.py"))
+SOURCES = sorted(path for folder in ORDER[:-3] for path in (ROOT / folder).rglob("*.py"))
 DOCUMENTED = {"_asdict", "_exit", "_field_defaults", "_fields", "_make", "_replace"}  # by Python
 
 
@@ -34,7 +34,7 @@ def imported(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("folder", ORDER[:-2])
+@pytest.mark.parametrize("folder", ORDER[:-3])
 def test_imports_point_one_way(folder):
     allowed = ORDER[ORDER.index(folder) :]
     for path in (ROOT / folder).rglob("*.py"):

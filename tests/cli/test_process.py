@@ -86,12 +86,15 @@ def test_a_command_may_go_on_after_ctrl_c_but_not_after_sigterm(number, code, tm
 
 
 def test_the_handlers_are_in_place_before_anything_slow_is_imported(tmp_path):
-    program = (
-        "import sys; old = set(sys.modules); import runner.cli; print(*set(sys.modules) - old)"
-    )
-    loaded = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
-    assert "runner.cli" in loaded.split()
-    assert not {"signal", "click", "typing", "re", "pathlib", "json"} & set(loaded.split())
+    def loaded_by(module):
+        program = f"import sys; old = set(sys.modules); import {module}"
+        command = [sys.executable, "-c", f"{program}; print(*set(sys.modules) - old)"]
+        loaded = set(subprocess.check_output(command, cwd=tmp_path, text=True).split())
+        assert module in loaded
+        return loaded
+
+    assert "signal" not in loaded_by("runner.cli")
+    assert not {"click", "typing", "re", "pathlib", "json"} & loaded_by("runner.cli.signals")
 
 
 def in_shell(script, *arguments):
