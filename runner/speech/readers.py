@@ -116,10 +116,11 @@ class Reader(Iterator[Window | int]):
     def __init__(self, pool: ReaderPool, order: Order) -> None:
         self.length = 0  # samples, once the end has come
         self._pool, self._order = pool, order
+        folder = _working_folder(order)
         self._process: _Process | None = pool.idle.pop() if pool.idle else _Process()
         self._received = deque[Window | int]()
         with suppress(OSError):  # a process that has died is noticed below
-            self._process.connection.send((_working_folder(order), order))
+            self._process.connection.send((folder, order))
 
     @property
     def ready(self) -> bool:

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import sys
@@ -6,7 +7,8 @@ import warnings
 import pytest
 
 import runner
-from runner.cli import terminal
+from runner.backends import host
+from runner.cli import memory, terminal
 from support import run_process
 
 MISSING = [status for status in runner.list_backends() if not status.available]
@@ -88,6 +90,28 @@ def test_a_traceback_shows_only_when_asked_for(cli, monkeypatch):
     assert "Traceback" not in err
     monkeypatch.setenv("RUNNER_DEBUG", "1")
     assert "Traceback" in cli("backends").err
+
+
+@pytest.mark.parametrize(
+    ("error", "capped", "blamed"),
+    [
+        (MemoryError(), False, True),
+        (RuntimeError("cudaMallocAsync(&data, size, stream) failed: out of memory"), False, True),
+        (OSError(errno.ENOMEM, "Cannot allocate memory"), True, True),
+        (OSError(errno.ENOENT, "No such file or directory"), True, False),
+        (RuntimeError("can't start new thread"), True, True),
+        (RuntimeError("can't start new thread"), False, False),
+    ],
+)
+def test_a_failure_for_want_of_memory_says_so(cli, monkeypatch, error, capped, blamed):
+    def fail():
+        raise error
+
+    monkeypatch.setattr(runner, "list_backends", fail)
+    monkeypatch.setattr(host, "memory_cap", lambda: 1 << 30 if capped else None)
+    monkeypatch.setattr(memory, "_is_at_cap", lambda: True)
+    code, _, err = cli("backends")
+    assert (code, err.startswith("error: out of memory; try")) == (1, blamed)
 
 
 @pytest.mark.parametrize(

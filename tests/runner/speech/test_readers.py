@@ -69,6 +69,17 @@ def test_a_path_is_relative_to_the_folder_that_the_program_is_in_now(pool, tmp_p
     assert len(list(Reader(pool, Order("a.wav", SpeechOptions(), None, 0, 80)))) == 1
 
 
+def test_a_relative_path_in_a_removed_folder_is_an_error_and_takes_no_process(
+    pool, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    with pytest.raises(FileNotFoundError):
+        Reader(pool, Order("a.wav", SpeechOptions(), None, 0, 80))
+    assert len(list(Reader(pool, Order(str(HELLO), SpeechOptions(), None, 0, 80)))) == 1
+    assert len(pool.idle) == 1
+
+
 def test_a_reader_that_dies_is_an_error_and_the_next_recording_gets_another(pool):
     order = Order(str(HELLO), SpeechOptions(), None, 0, 80)
     pool.idle[-1].popen.kill()
