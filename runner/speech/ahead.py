@@ -68,7 +68,8 @@ class ReadAhead(Iterator[Item]):
 
     def __init__(self, items: Iterable[Item]) -> None:
         self._made: deque[Item] = deque()
-        self._end: BaseException | None = None  # what to raise once those are taken
+        self._ended = False
+        self._error: Exception | None = None  # to raise once those are taken
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._run, args=[items], daemon=True)
         self._thread.start()
@@ -76,13 +77,13 @@ class ReadAhead(Iterator[Item]):
     @property
     def ready(self) -> bool:
         """Whether `next` would not wait."""
-        return bool(self._made) or self._end is not None
+        return bool(self._made) or self._ended
 
     def __next__(self) -> Item:
         with self._changed:
             self._changed.wait_for(lambda: self.ready)
             if not self._made:
-                raise self._end or StopIteration
+                raise self._error or StopIteration  # a stored one would keep the caller's frames
             self._changed.notify_all()
             return self._made.popleft()
 
@@ -92,7 +93,7 @@ class ReadAhead(Iterator[Item]):
 
     def close(self) -> None:
         """Once this returns, the source is no longer read. Close a chain from its first stage."""
-        self._finish(StopIteration())
+        self._finish()
         if self._thread is not threading.current_thread():  # as when a collection runs in it
             self._thread.join()
         self._made.clear()
@@ -101,16 +102,17 @@ class ReadAhead(Iterator[Item]):
         try:
             for item in items:
                 with self._changed:
-                    self._changed.wait_for(lambda: len(self._made) < DEPTH or self._end)
-                    if self._end:
+                    self._changed.wait_for(lambda: len(self._made) < DEPTH or self._ended)
+                    if self._ended:
                         return
                     self._made.append(item)
                     self._changed.notify_all()
         except Exception as error:
             self._finish(error)
-        self._finish(StopIteration())
+        self._finish()
 
-    def _finish(self, end: BaseException) -> None:
+    def _finish(self, error: Exception | None = None) -> None:
         with self._changed:
-            self._end = self._end or end
+            if not self._ended:
+                self._ended, self._error = True, error
             self._changed.notify_all()

@@ -12,6 +12,7 @@ import pytest
 import runner
 from runner.backends import open_backend
 from runner.models.whisper.languages import LANGUAGES
+from runner.speech.model import WhisperModel
 from runner.speech.scheduler import Scheduler
 from runner.weights.whisper import open_whisper
 from support import ROOT
@@ -289,7 +290,9 @@ def test_each_step_may_be_taken_by_another_thread(whisper_tiny, backend, monkeyp
     assert spoken(whisper.transcribe(HELLO, word_timestamps=True)) == HELLO_WORDS
 
 
-def test_a_finished_transcription_holds_none_of_the_engines_caches(tiny):
+@pytest.mark.parametrize("reads_ahead", [False, True])
+def test_a_finished_transcription_holds_none_of_the_engines_caches(tiny, reads_ahead, monkeypatch):
+    monkeypatch.setattr(WhisperModel, "reads_ahead", reads_ahead)
     transcription = tiny.transcribe(HELLO)
     engine = weakref.ref(transcription._scheduler.engine)
     transcription.read()

@@ -115,7 +115,8 @@ class _Step(NamedTuple):
 
 class _Wish(LogitProcessor):
     def __init__(self, xp, vocabulary, wanted):
-        self.xp, self.tokens, self.wanted = xp, xp.arange(vocabulary), xp.array(wanted)
+        # Not `xp.arange`: MLX's is lazy, and a server's thread could not evaluate it.
+        self.xp, self.tokens, self.wanted = xp, xp.array(np.arange(vocabulary)), xp.array(wanted)
 
     def start(self, settings):
         return _Step(self.xp.array([[0]]))

@@ -12,9 +12,15 @@ PENALTIES = {"presence_penalty": 0.5, "frequency_penalty": 0.3, "penalty_decay":
 OPTIONS = [{}, PENALTIES, {"repeat_penalty": 1.5, "logprobs": 2}, {"grammar": "start: /[a-z]+!/"}]
 
 
-@pytest.fixture(scope="module")
-def model():
-    return tiny_model()
+@pytest.fixture(scope="module", params=["auto", "runs-ahead"])
+def model(request):
+    return tiny_model(request.param)
+
+
+@pytest.fixture
+def lag(model):
+    """Steps between the choice of a token and its delivery."""
+    return int(model._model.backend.runs_ahead)
 
 
 def submit(model, engine, owner, prompt="a", max_tokens=ENDLESS, **options):
@@ -32,31 +38,31 @@ def steps_until(engine, condition):
     raise AssertionError("it never came")
 
 
-def test_an_owner_of_every_row_gives_some_up_at_once_and_gets_them_back(model):
+def test_an_owner_of_every_row_gives_some_up_at_once_and_gets_them_back(model, lag):
     engine = model._model.engine(8)
     many = [submit(model, engine, "many") for _ in range(16)]
     engine.step()
     others = [submit(model, engine, "other", max_tokens=5) for _ in range(6)]
     engine.step()
     assert sum(request in engine.batch for request in many) == 4
-    assert steps_until(engine, lambda: others[0].done) == 4
+    assert steps_until(engine, lambda: others[0].done) == 4 + lag
     steps_until(engine, lambda: all(request.done for request in others))
     engine.step()
     assert set(engine.batch) == set(many[:8])
 
 
-def test_more_owners_than_rows_take_turns(model):
+def test_more_owners_than_rows_take_turns(model, lag):
     engine = model._model.engine(2)
     endless = [submit(model, engine, owner) for owner in range(3)]
     short = submit(model, engine, "short", max_tokens=5)
-    assert steps_until(engine, lambda: short.done) == TURN + 5
+    assert steps_until(engine, lambda: short.done) == TURN + 5 + lag
     steps_until(engine, lambda: len(endless[0].tokens) == 4 * TURN)
     assert all(len(request.tokens) >= 3 * TURN for request in endless)
 
 
 @pytest.mark.parametrize("owners", [1, 4])
 def test_long_prompts_in_every_row_delay_a_short_request_by_a_few_chunks(
-    model, owners, monkeypatch
+    model, lag, owners, monkeypatch
 ):
     monkeypatch.setattr(model._model.backend, "prefill_chunk_size", 16)
     engine, shapes = model._model.engine(4), watch_reads(model, monkeypatch)
@@ -65,25 +71,22 @@ def test_long_prompts_in_every_row_delay_a_short_request_by_a_few_chunks(
     engine.step()
     shapes.clear()
     short = submit(model, engine, "short", "Hi!", max_tokens=2 * PREFILL_PERIOD)
-    assert steps_until(engine, lambda: short.done) == 2 * PREFILL_PERIOD
+    assert steps_until(engine, lambda: short.done) == 2 * PREFILL_PERIOD + lag
     assert 1 <= shapes.count((1, 16)) <= 3
 
 
-def test_prefill_goes_by_owner_however_many_prompts_each_has(model, monkeypatch):
+def test_prefill_goes_by_owner_however_many_prompts_each_has(model, lag, monkeypatch):
     monkeypatch.setattr(model._model.backend, "prefill_chunk_size", 16)
     engine = model._model.engine(8)
     for row in range(7):
         submit(model, engine, "many", str(row) * 5000)
     one = submit(model, engine, "one", "b" * (10 * 16 + 1), max_tokens=1)
-    assert steps_until(engine, lambda: one.done) <= 20
+    assert steps_until(engine, lambda: one.done) <= 20 + lag
 
 
-@pytest.mark.parametrize("backend", ["auto", "runs-ahead"])
 @pytest.mark.parametrize("capacity", [1, 3])
-def test_a_request_that_is_paused_gets_the_answer_that_it_gets_alone(
-    backend, capacity, monkeypatch
-):
-    model, draw = tiny_model(backend), random.Random(capacity)
+def test_a_request_that_is_paused_gets_the_answer_that_it_gets_alone(model, capacity, monkeypatch):
+    draw = random.Random(capacity)
     for module in ("base", "turns"):
         monkeypatch.setattr(f"runner.engine.{module}.TURN", 3)
     monkeypatch.setattr(model._model.backend, "prefill_chunk_size", 16)
