@@ -82,11 +82,13 @@ def review(
         if not (own or lost_line or any(gap.overlap(*hole) > 0 for hole in holes)):
             continue
         part = window.part(*_without_remnants(window, gap))
-        # Whisper merges repeated phrases, or loops on them, but gets each right when it is alone.
-        split = not kept or any(drafts[at].closed or result.looped for at in own)
+        advanced = gap is gaps[-1] and gap.start >= thresholds.LEAST_ADVANCE_S
+        # Whisper merges repeated phrases, loops on them, or stops after the first again and again;
+        # but it gets each right when it is alone.
+        stalled = not kept or (in_hole and not advanced)
+        split = stalled or any(drafts[at].closed or result.looped for at in own)
         parts = [] if part is None else _at_pauses(part) if split else [part]
         parts = parts if kept or len(parts) > 1 else []
-        advanced = gap is gaps[-1] and gap.start >= thresholds.LEAST_ADVANCE_S
         retry = Retry(
             parts, [drafts[at] for at in own], not broken & set(own), advanced and not split
         )
@@ -168,8 +170,20 @@ def _is_sung(window: Window, draft: Draft) -> bool:
 
 
 def _is_sparse(window: Window, draft: Draft) -> bool:
-    """By a second of speech or more."""
-    return window.speech_in(draft.start, draft.end) > _tokens(draft) / thresholds.SPARSE + 1
+    """By a second of speech or more; or at all across a pause, which may part a short repeat."""
+    needed = _tokens(draft) / thresholds.SPARSE
+    if window.speech_in(draft.start, draft.end) > needed + 1:
+        return True
+    own = [
+        phrase
+        for phrase in window.phrases
+        if window.speech_in(max(phrase.start, draft.start), min(phrase.end, draft.end))
+        > thresholds.TIMESTAMP_SLACK_S
+    ]
+    if not any(b.start - a.end >= thresholds.LEAST_PAUSE_S for a, b in pairwise(own)):
+        return False
+    end = own[-1].end if own[-1].end < draft.end + thresholds.LEAST_HOLE_S else draft.end
+    return window.speech_in(draft.start, end) > needed
 
 
 def _is_dense(window: Window, draft: Draft) -> bool:

@@ -63,6 +63,22 @@ def test_a_phrase_that_the_model_only_ever_writes_once_still_comes_each_time(mod
     assert texts(model.transcribe(phrases(5))) == [LINE] * 5
 
 
+def greetings(count):
+    """The sample's first three words, every 2.5 s."""
+    return np.concatenate([np.r_[read()[: int(1.5 * RATE)], silence(1)]] * count)
+
+
+def test_a_short_phrase_that_the_model_stops_after_still_comes_each_time(model):
+    model.say(0, " a b c d e", 1.4)
+    assert texts(model.transcribe(greetings(6))) == [" a b c d e"] * 6
+
+
+@pytest.mark.parametrize("end", [3.6, 4.0])
+def test_a_short_phrase_said_twice_is_not_merged_into_one(model, end):
+    answering(model, lambda call: (0, " a b c d e", end if seconds(call) > 3 else 1.4))
+    assert texts(model.transcribe(greetings(2))) == [" a b c d e"] * 2
+
+
 def test_speech_after_an_early_end_is_decoded_with_the_same_prompt(model):
     answering(model, lambda call: (0, LINE, 4.4) if seconds(call) > 7 else (0, OTHER, 4.4))
     assert texts(model.transcribe(phrases(2), initial_prompt="Zyx")) == [LINE, OTHER]
