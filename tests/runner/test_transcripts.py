@@ -75,10 +75,16 @@ def test_text_stays_text_in_subtitles(name):
     assert written(name, segments).count("-->") == len(AWKWARD)
 
 
+def played(name, segments):
+    """The events that FFmpeg's decoder makes of the file, in ASS's markup."""
+    with av.open(io.BytesIO(written(name, segments).encode()), format=name) as container:
+        decoded = container.decode(subtitles=0)
+        sets = (getattr(each, "rects", [each]) for each in decoded)  # PyAV 14 gives them in sets
+        return [event.ass.decode() for each in sets for event in each]
+
+
 def test_a_player_shows_tags_in_srt_rather_than_obeying_them():
-    data = written("srt", [segment(0, 1, "<i>a</i> <b>c {\\an8}d")]).encode()
-    with av.open(io.BytesIO(data), format="srt") as container:
-        shown = next(container.decode(subtitles=0)).ass.decode()
+    [shown] = played("srt", [segment(0, 1, "<i>a</i> <b>c {\\an8}d")])
     assert shown.replace("\u2060", "").endswith(",<i>a</i> <b>c {\\an8}d")
 
 
@@ -197,8 +203,7 @@ def test_text_stays_text_in_ass():
     texts = [*AWKWARD, "C:\\New\\house, {a}"]
     segments = [segment(at, at + 1, text) for at, text in enumerate(texts)]
     assert [text for *_, text in cues("ass", segments)] == texts
-    with av.open(io.BytesIO(written("ass", segments).encode()), format="ass") as container:
-        events = [event.ass.decode() for event in container.decode(subtitles=0)]
+    events = played("ass", segments)
     assert len(events) == len(texts)
     assert not any(re.search(r"(?<!\\)\{|\\[Nnh]", event) for event in events)
 
