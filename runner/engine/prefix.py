@@ -91,6 +91,7 @@ class _Plan:
 
     key: bytes
     position: int
+    client_keeps_state: bool
     stops: set[int] = field(default_factory=set)
 
 
@@ -114,13 +115,15 @@ class CachingEngine(RwkvEngine):
         super().step()
         self._awaited = {each: value for each, value in self._awaited.items() if not each.done}
         for request in [request for request in self._plans if request.done]:
-            key = self._plans.pop(request).key
+            plan = self._plans.pop(request)
             if self._keeps_ends and request.tokens and request.kept and not request.error:
                 with suppress(BackendError):  # a state that is not finite is worth nothing
                     state, generated = self.snapshot(request)
-                    taken = (key + _packed(request.tokens[:generated]))[:-_TOKEN_BYTES]
+                    taken = (plan.key + _packed(request.tokens[:generated]))[:-_TOKEN_BYTES]
                     if _length(taken) >= MIN_SAVING:
                         self._cache.put(taken, state)
+            if not plan.client_keeps_state:
+                request.kept = None  # it holds the state of a whole batch
 
     def _admit(self, requests: Sequence[RwkvRequest]) -> dict[RwkvRequest, State]:
         starting = [request for request in requests if self._plan(request)]
@@ -148,7 +151,7 @@ class CachingEngine(RwkvEngine):
         self._awaited.pop(request, None)
         if state:
             request.start, request.cached_tokens = state, cached
-        plan = self._plans[request] = _Plan(key, cached)
+        plan = self._plans[request] = _Plan(key, cached, request.keeps_state)
         others = [self._previous, *self._cache.neighbours(key)]
         likely = [max(_shared(usable, other) for other in others)]
         if self._keeps_ends:

@@ -100,3 +100,18 @@ def test_prompts_that_wait_for_a_shared_prefill_go_on_if_it_is_cancelled_or_not_
         engine.step()
     assert [request.text for request in others] == [expected] * 2
     assert not engine._plans and not engine._awaited
+
+
+def test_an_ended_request_holds_its_batchs_state_only_if_its_client_asked():
+    model = tiny_model()
+    engine = CachingEngine(model._model.network, 4, PrefixCache(1), keeps_ends=True)
+    requests = [model._model.completion("a", max_tokens=3, ignore_eos=True) for _ in range(3)]
+    asking, _, cancelled = requests
+    asking.keeps_state = True
+    for request in requests:
+        engine.submit(request)
+    engine.step()
+    engine.cancel(cancelled)
+    while len(engine):
+        engine.step()
+    assert [request.kept is not None for request in requests] == [True, False, False]
