@@ -34,6 +34,7 @@ def refuse_fork() -> None:
     """Raise in a forked child, which would wait for ever on threads that it does not have."""
     if _owner not in (None, os.getpid()):
         raise BackendError(
-            "this process was forked after a model was loaded, so it cannot run one.\n"
+            "this process was forked after a model was loaded or an NVIDIA GPU was found, "
+            "so it cannot run a model.\n"
             'Use multiprocessing.get_context("spawn"), or load models only after the fork.'
         )

@@ -54,7 +54,7 @@ class Gpu(Stock):
         if self.dtype == mx.float32:
             return FLOAT32
         kernels = _REVISIONS[family] if self.uses_kernels else "stock"
-        return f"{self.name} {kernels} ({self.find_device()}, MLX {version('mlx')})"
+        return f"gpu {kernels} ({self.find_device()}, MLX {version('mlx')})"
 
     @abstractmethod
     def build(self, program: Program, launch: Launch | None) -> None:

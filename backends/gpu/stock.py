@@ -1,5 +1,6 @@
 """A GPU backend from stock MLX operations alone: weights, precisions and plain definitions."""
 
+import gc
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,6 +52,9 @@ class Stock(Backend):
         # MLX reads this at its first matrix product. TF32 would give float32 a 10-bit mantissa.
         os.environ["MLX_ENABLE_TF32"] = "0"
         super().__init__(precision, threads)
+        # A dropped model waits for Python's collector, which knows nothing of the card's memory.
+        if mx.get_active_memory() > self.memory() // 64:
+            gc.collect()
         self.dtype = mx.float16 if self.bits else getattr(mx, self.precision)
         # A few windows fill the card. float32 attention also holds all its scores.
         self.encoder_batch_size = 2 if self.dtype == mx.float32 else 4

@@ -5,6 +5,7 @@ import errno
 import logging
 import resource
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -63,7 +64,12 @@ def with_deadlines(limits: Limits) -> type[H11Protocol]:
     return Connection
 
 
-def raise_descriptor_limit() -> int:
+def free_descriptors() -> int:
+    """How many more the process can open. CUDA's driver alone holds dozens."""
+    return _raise_descriptor_limit() - len(list(Path("/dev/fd").iterdir()))
+
+
+def _raise_descriptor_limit() -> int:
     """As far as is allowed and useful. Returns the limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY:

@@ -23,7 +23,7 @@ from runner.server.worker import ModelThread
 from runner.text.state import RwkvState
 
 _GRACE_S = 2  # for the last answers to be sent
-_OWN_DESCRIPTORS = 48  # kept from uploads, for imports, models and the event loop
+_OWN_DESCRIPTORS = 40  # kept from uploads, for imports, models and the event loop
 
 
 def listen(host: str, port: int, api_key: str | None) -> socket.socket:
@@ -69,7 +69,7 @@ class Server:
     ) -> None:
         loaded = [served.model for served in models.values()]
         self.worker = ModelThread(loaded, limits)
-        descriptors = connections.raise_descriptor_limit() - _OWN_DESCRIPTORS
+        descriptors = connections.free_descriptors() - _OWN_DESCRIPTORS
         admission = Admission(
             limits, lambda: descriptors - len(self._http.server_state.connections)
         )

@@ -1,5 +1,7 @@
 """The GPU backend on each GPU present, and its kernels' text on the CPU where there is none."""
 
+import gc
+import weakref
 from functools import partial
 
 import mlx.core as mx
@@ -227,3 +229,13 @@ def test_a_deep_rwkv_whose_stream_outgrows_float16_reads_a_long_prompt(
     found = logits_in_pieces(tensors, open_gpu(precision), ids, lengths)
     assert np.isfinite(found).all()
     assert np.corrcoef(found.ravel(), expected.ravel())[0, 1] > 0.95
+
+
+def test_a_dropped_model_leaves_a_crowded_card_before_the_next_is_loaded(open_gpu, monkeypatch):
+    network = RwkvNetwork(Builder(random_rwkv("7"), open_gpu("float16")))
+    backend = weakref.ref(network.backend)
+    gc.collect()  # only a full collection looks at it again
+    del network
+    monkeypatch.setattr(mx, "get_active_memory", lambda: 1 << 40)
+    open_gpu("float16")
+    assert backend() is None

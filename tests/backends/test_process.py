@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from runner.backends import open_backend
 from support.media import HELLO
 
 LOAD = """
@@ -62,16 +63,22 @@ def test_a_child_forked_after_a_load_is_told_to_spawn_and_can_exit(backend_name,
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="macOS allows little after a fork")
-def test_a_child_forked_before_any_load_can_load_a_model():
-    program = """
-import os, runner
-runner.list_backends()
-if not os.fork():
-    print(len(runner.load_rwkv("demo", backend="cpu").generate("It", max_tokens=3).read()) > 0)
-else:
+@pytest.mark.parametrize("before", ["runner.load_rwkv", "runner.list_backends()"])
+def test_a_child_forked_before_any_load_can_load_a_model_unless_cuda_has_started(before):
+    program = f"""
+import os, runner, warnings
+warnings.simplefilter("ignore")
+{before}
+if os.fork():
     os.wait()
+else:
+    try:
+        print(len(list(runner.load_rwkv("demo").generate("It", max_tokens=3, temperature=0))))
+    except runner.BackendError as error:
+        print("spawn" if "spawn" in str(error) else error)
 """
-    assert run(program) == (0, ["True"], "")
+    started = "list_backends" in before and open_backend().name == "cuda"
+    assert run(program) == (0, ["spawn" if started else "3"], "")
 
 
 def test_a_program_may_exit_while_daemon_threads_compute(backend_name, random_folder):

@@ -198,7 +198,7 @@ def test_whisper_windows_and_beams_that_come_and_go_get_the_cpus_tokens(tokenize
 
     backend = open_backend("cuda", "float32")
     assert decoded(backend) == decoded(open_backend("cpu"))
-    assert list(backend.replayer.traces.values()).count(None) == 2  # float32 encoders are MLX's
+    assert list(backend.replayer.traces.values()).count(None) == 1  # a float32 encoder is MLX's
 
 
 @pytest.mark.parametrize("precision", ["float16", *["bfloat16", "int8"] * HAS_CUDA])

@@ -112,7 +112,9 @@ class Tracer:
         residual: mx.array | None = None,
     ) -> mx.array:
         bias = projection.bias if gate is None and projection.activation == "none" else None
-        added = sum(self._on_host(part) for part in (bias, residual) if part is not None)
+        # Copies, since CUDA moves an array that the host reads, and graphs hold weights' addresses.
+        with self._backend.active():
+            added = sum(self._on_host(part * 1) for part in (bias, residual) if part is not None)
         return self._show(
             self._owners[projection.matrix],
             "linear",
@@ -127,7 +129,8 @@ class Tracer:
         parts = list(map(self._on_host, outputs))
         values = np.concatenate(parts, axis=-1) if len(parts) > 1 else parts[0]
         self._uses[module, operation] += 1
-        if (use := self._uses[module, operation]) > 1:
+        # A linear layer's second use is for more windows, which each backend groups in its own way.
+        if (use := self._uses[module, operation]) > 1 and operation != "linear":
             operation = f"{operation} {use}"
         other = self.observe(
             Site(self.stage(), module, operation), ModuleOutput(values, added, quantized)

@@ -145,6 +145,20 @@ def paused_recording(path):
     return str(path)
 
 
+def test_a_backend_that_encodes_several_windows_at_once_raises_no_alarm(
+    random_folder, tmp_path, monkeypatch
+):
+    def __init__(self, *arguments):
+        FAST.__init__(self, *arguments)
+        self.encoder_batch_size = 3
+
+    plant(monkeypatch, FAST, __init__=__init__)
+    recordings = {"clip": paused_recording(tmp_path / "paused.wav")}
+    workload = WhisperWorkload(str(random_folder), recordings, {"fallback": False})
+    result = compared(workload, f"{FAST.name}:float32,faulty:float32")
+    assert (result.passed, result.notes) == (True, [])
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [
