@@ -80,6 +80,7 @@ class Server:
             http=connections.with_deadlines(limits),
             interface="asgi3",
             lifespan="off",
+            loop="asyncio",  # out of descriptors, uvloop drops the clients that asyncio lets wait
             ws="none",
             log_config=None,  # warnings and errors still reach stderr
             access_log=False,

@@ -12,9 +12,9 @@ import pytest
 
 import runner
 from runner.server.running import warn_if_open
-from support import RUNNER
+from support import RUNNER, python_path
 from support.random_weights import random_time_states
-from support.server import FORM, answer, client_for, form, send, wait_for_requests
+from support.server import FORM, answer, client_for, form, get, send, wait_for_requests
 from support.text import write_model
 
 
@@ -90,6 +90,13 @@ def test_a_low_limit_on_descriptors_is_raised_or_kept_to(random_folder, limit, r
             upload.sendall(form(bytes(99))[-20:])
         statuses = {answer(upload)[0] for upload in uploads}
     assert statuses == ({400, 503} if refused else {400})  # zeros are no recording
+
+
+def test_an_installed_uvloop_is_not_used(random_folder, tmp_path, monkeypatch):
+    (tmp_path / "uvloop.py").write_text("new_event_loop = None")
+    monkeypatch.setenv("PYTHONPATH", python_path(tmp_path))
+    with started(random_folder) as server:
+        assert get(server, "/v1/models")[0] == 200
 
 
 def test_a_taken_port_is_reported_before_a_model_is_looked_for(cli):
