@@ -48,6 +48,9 @@ def open_backend(
 
 def choose_backend(name: str) -> type["Backend"]:
     """The named backend, never another in its place; `auto` is the fastest one present."""
+    from runner.backends.process import refuse_fork
+
+    refuse_fork()  # before CUDA is asked anything
     if name == "auto":
         name = _fastest()
     elif name not in BACKENDS:

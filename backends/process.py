@@ -7,8 +7,11 @@ from contextlib import suppress
 from importlib import import_module
 from types import ModuleType
 
+import mlx.core as mx
+
 from runner.errors import BackendError
 
+_importer = os.getpid()
 _owner: int | None = None  # the process that opened the first backend
 
 
@@ -31,10 +34,17 @@ def _leave_daemon_threads(native: ModuleType) -> None:
 
 
 def refuse_fork() -> None:
-    """Raise in a forked child, which would wait for ever on threads that it does not have."""
+    """Raise in a forked child, which would wait for ever on threads that it does not have.
+
+    MLX's CUDA build starts CUDA as it is imported, and a child cannot use that either.
+    """
     if _owner not in (None, os.getpid()):
         raise BackendError(
-            "this process was forked after a model was loaded or an NVIDIA GPU was found, "
-            "so it cannot run a model.\n"
+            "this process was forked after a model was loaded, so it cannot run one.\n"
             'Use multiprocessing.get_context("spawn"), or load models only after the fork.'
+        )
+    if _owner is None and _importer != os.getpid() and mx.cuda.is_available():
+        raise BackendError(
+            "this process was forked after CUDA had started, so it cannot run a model.\n"
+            'Use multiprocessing.get_context("spawn"), or import runner only after the fork.'
         )

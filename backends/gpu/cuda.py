@@ -13,7 +13,6 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.backends import process
 from runner.backends.base import Value
 from runner.backends.gpu import cublas, nvrtc, recording
 from runner.backends.gpu.backend import Gpu
@@ -56,7 +55,6 @@ class Cuda(Gpu):
             raise BackendError("it needs an NVIDIA GPU and MLX's CUDA build (make cuda)")
         if not mx.device_count(mx.gpu):
             raise BackendError("no NVIDIA GPU is visible")
-        process.claim()  # asking has started CUDA, which survives no fork
         return str(mx.device_info(mx.Device(mx.gpu))["device_name"])
 
     @cached_property

@@ -3,9 +3,9 @@
 import subprocess
 import sys
 
+import mlx.core as mx
 import pytest
 
-from runner.backends import open_backend
 from support.media import HELLO
 
 LOAD = """
@@ -63,7 +63,7 @@ def test_a_child_forked_after_a_load_is_told_to_spawn_and_can_exit(backend_name,
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="macOS allows little after a fork")
-@pytest.mark.parametrize("before", ["runner.load_rwkv", "runner.list_backends()"])
+@pytest.mark.parametrize("before", ["", "runner.load_rwkv", "runner.list_backends()"])
 def test_a_child_forked_before_any_load_can_load_a_model_unless_cuda_has_started(before):
     program = f"""
 import os, runner, warnings
@@ -77,7 +77,7 @@ else:
     except runner.BackendError as error:
         print("spawn" if "spawn" in str(error) else error)
 """
-    started = "list_backends" in before and open_backend().name == "cuda"
+    started = before and mx.cuda.is_available()
     assert run(program) == (0, ["spawn" if started else "3"], "")
 
 
