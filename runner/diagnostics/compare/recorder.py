@@ -63,8 +63,6 @@ class Recorder:
     ) -> None:
         self.records = records  # by case
         self.tracer = Tracer(backend, self.sketch)
-        # The case of each row in the network's latest call, or one case for all the rows.
-        self.cases: Callable[[], Sequence[str]] = lambda: ()
         self._backend, self._references, self._tape = backend, references, tape
         self._sketchers = {case: defaultdict[Site, Sketcher](Sketcher) for case in records}
 
@@ -131,7 +129,8 @@ class Recorder:
     def force(self, rows: Sequence[Followed], force: Force) -> None:
         """Teacher forcing: record each row's logits before each of its tokens."""
         self.tracer.begin_pass()
-        traced, at_divergence = _summarise(rows, partial(force, True))
+        with self.tracer.in_bulk():
+            traced, at_divergence = _summarise(rows, partial(force, True))
         compiled = traced
         if self.tracer.compiles:
             compiled, at_divergence = _summarise(rows, partial(force, False))
@@ -165,7 +164,7 @@ class Recorder:
         record.alone = playback.errors()
 
     def sketch(self, site: Site, output: ModuleOutput) -> None:
-        cases, values = self.cases(), output.values
+        cases, values = output.cases, output.values
         own = values - output.added if np.ndim(output.added) else values
         parts = (
             [(cases[0], slice(None))]

@@ -130,7 +130,7 @@ class _Run:
         self._engines = {True: traced, False: RwkvEngine(model.network, batch_size, lockstep=True)}
         self._cases: dict[RwkvRequest, str] = {}
         recorder.tracer.stage = lambda: traced.phase
-        recorder.cases = lambda: [self._cases[request] for request in traced.batch]
+        recorder.tracer.cases = lambda: [self._cases[request] for request in traced.batch]
 
     def generate(self, prompts: Sequence[Prompt], cases: Sequence[str], chat: bool) -> None:
         ask: Any = self._model.chat if chat else self._model.completion

@@ -5,7 +5,8 @@ whole graphs and the fusions are bypassed, since those hide their outputs.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -19,6 +20,9 @@ from runner.diagnostics.compare.sketch import Floats
 from runner.models.layers import LayerNorm, SomeLayer
 
 STAGES = ("prefill", "decode")  # many positions at once, Whisper's encoder too; and one token
+
+# Outputs, and values in them, that may wait on a GPU to be read together.
+_MAX_HELD, _MAX_HELD_VALUES = 256, 1 << 20
 
 # These return their output, then a state. A state's layout is the backend's own, and a fault in
 # it shows in the same module's next output.
@@ -46,6 +50,17 @@ class ModuleOutput(NamedTuple):
     values: Floats  # (batch, time, width); several outputs are side by side
     added: Any  # the part of them that the module only added on: a residual and a bias, or 0
     quantized: bool = False  # whether int8 and int4 may round it further
+    cases: Sequence[str] = ()  # each row's, or one for them all
+
+
+class _Unread(NamedTuple):
+    """A `ModuleOutput` that is still on the device."""
+
+    site: Site
+    outputs: Sequence[mx.array]
+    added: Sequence[mx.array]
+    quantized: bool
+    cases: Sequence[str]
 
 
 # Returns other values to go on with, or None.
@@ -55,7 +70,9 @@ Observer = Callable[[Site, ModuleOutput], Floats | None]
 class Tracer:
     def __init__(self, backend: Backend, observe: Observer) -> None:
         self.observe = observe
+        # These two are of the network's latest call.
         self.stage: Callable[[], str] = lambda: STAGES[0]
+        self.cases: Callable[[], Sequence[str]] = lambda: ()
         self.raised: Site | None = None  # where an operation last failed
         # If not, a traced run is the very run that users get.
         self.compiles = backend.compile(mx.negative) is not mx.negative
@@ -64,6 +81,8 @@ class Tracer:
         self._exact: set[Matrix] = set()  # those that are never quantised
         self._norms: dict[int, str] = {}  # the same for a layer norm, by its weight's identity
         self._uses: Counter[tuple[str, str]] = Counter()
+        self._held: list[_Unread] | None = None  # see `in_bulk`
+        self._held_values = 0
 
     def traced(self, network: SomeLayer) -> SomeLayer:
         for path, module in network.named_modules():  # type: ignore[no-untyped-call]
@@ -77,6 +96,16 @@ class Tracer:
 
     def begin_pass(self) -> None:
         self._uses.clear()
+
+    @contextmanager
+    def in_bulk(self) -> Iterator[None]:
+        """For an observer that changes nothing: a GPU is waited for once for many outputs."""
+        self._held, self._held_values = [] if self._backend.runs_ahead else None, 0
+        try:
+            yield
+            self._show_held()
+        finally:
+            self._held = None
 
     def call(self, path: str, operation: str, *arguments: Any, **keywords: Any) -> Any:
         # A fusion calls these from the module that holds them.
@@ -94,7 +123,7 @@ class Tracer:
             output = result[0] if operation in _STATEFUL else result
             several = isinstance(output, list)
             shown = self._show(
-                path, operation, output if several else [output], 0, operation == "attention"
+                path, operation, output if several else [output], [], operation == "attention"
             )
             output = shown if several else shown[0]
             return (output, *result[1:]) if operation in _STATEFUL else output
@@ -112,38 +141,54 @@ class Tracer:
         residual: mx.array | None = None,
     ) -> mx.array:
         bias = projection.bias if gate is None and projection.activation == "none" else None
-        # Copies, since CUDA moves an array that the host reads, and graphs hold weights' addresses.
-        with self._backend.active():
-            added = sum(self._on_host(part * 1) for part in (bias, residual) if part is not None)
-        return self._show(
-            self._owners[projection.matrix],
-            "linear",
-            [y],
-            added,
-            projection.matrix not in self._exact,
-        )[0]
+        added = [part for part in (bias, residual) if part is not None]
+        quantized = projection.matrix not in self._exact
+        return self._show(self._owners[projection.matrix], "linear", [y], added, quantized)[0]
 
     def _show(
-        self, module: str, operation: str, outputs: Sequence[mx.array], added: Any, quantized: bool
+        self,
+        module: str,
+        operation: str,
+        outputs: Sequence[mx.array],
+        added: Sequence[mx.array],
+        quantized: bool,
     ) -> Sequence[mx.array]:
-        parts = list(map(self._on_host, outputs))
-        values = np.concatenate(parts, axis=-1) if len(parts) > 1 else parts[0]
         self._uses[module, operation] += 1
         # A linear layer's second use is for more windows, which each backend groups in its own way.
         if (use := self._uses[module, operation]) > 1 and operation != "linear":
             operation = f"{operation} {use}"
-        other = self.observe(
-            Site(self.stage(), module, operation), ModuleOutput(values, added, quantized)
-        )
+        site = Site(self.stage(), module, operation)
+        unread = _Unread(site, outputs, added, quantized, self.cases())
+        if self._held is not None:
+            self._held.append(unread)
+            self._held_values += sum(output.size for output in outputs)
+            if len(self._held) == _MAX_HELD or self._held_values > _MAX_HELD_VALUES:
+                self._show_held()
+            return outputs
+        [other] = [self.observe(*each) for each in self._read([unread])]
         if other is None:
             return outputs
         with self._backend.active():
             pairs = zip(np.split(other, len(outputs), axis=-1), outputs, strict=True)
             return [mx.array(np.ascontiguousarray(new)).astype(old.dtype) for new, old in pairs]
 
-    def _on_host(self, array: mx.array) -> Floats:
+    def _show_held(self) -> None:
+        if self._held:
+            for each in self._read(self._held):
+                self.observe(*each)
+            self._held, self._held_values = [], 0
+
+    def _read(self, unread: Sequence[_Unread]) -> Iterator[tuple[Site, ModuleOutput]]:
+        arrays = [array for each in unread for array in (*each.outputs, *each.added)]
+        # A copy, since CUDA moves an array that the host reads, and graphs hold a bias's address.
         with self._backend.active():
-            return np.asarray(array.astype(mx.float32))
+            flat = np.asarray(mx.concatenate([a.astype(mx.float32).flatten() for a in arrays]))
+        pieces = np.split(flat, np.cumsum([array.size for array in arrays])[:-1])
+        read = (piece.reshape(array.shape) for piece, array in zip(pieces, arrays, strict=True))
+        for each in unread:
+            parts, added = [next(read) for _ in each.outputs], sum(next(read) for _ in each.added)
+            values = np.concatenate(parts, axis=-1) if len(parts) > 1 else parts[0]
+            yield each.site, ModuleOutput(values, added, each.quantized, each.cases)
 
 
 class _Tap:

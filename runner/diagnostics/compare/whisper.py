@@ -101,7 +101,7 @@ class _Run:
             for traced, network in networks.items()
         }
         recorder.tracer.stage = lambda: self._engines[True].phase
-        recorder.cases = lambda: [self._case]
+        recorder.tracer.cases = lambda: [self._case]
 
     def compare(self, case: str, index: int, path: str) -> None:
         """`index` is the recording's among those of its case."""
@@ -196,7 +196,8 @@ class _Run:
         self._engines[True].release(window)
 
     def _trace_mel(self, mel: Floats) -> None:
-        self._recorder.sketch(Site(STAGES[0], "mel", "spectrogram"), ModuleOutput(mel, 0))
+        site = Site(STAGES[0], "mel", "spectrogram")
+        self._recorder.sketch(site, ModuleOutput(mel, 0, cases=[self._case]))
         self._recorder.note_given(self._case, hashlib.sha256(mel.tobytes()).hexdigest())
 
     def _row(self, sequence: TokenSequence, answer: _Answer | None, name: str) -> Followed:

@@ -56,6 +56,14 @@ def test_backends_that_read_a_prompt_in_other_pieces_still_agree(model, monkeypa
     assert verdict_on(writing(model, "An empty prompt, it is not")).status == "same"
 
 
+def test_outputs_read_in_bulk_are_those_read_one_by_one(model, monkeypatch):
+    plant(monkeypatch, RunsAhead)
+    prompts = [Prompt(text, text, {"max_tokens": len(text)}) for text in ("one", "and two")]
+    for verdict in compared(RwkvWorkload(str(model), prompts, batch_size=2)).verdicts:
+        assert list(verdict.modules) == list(verdict.reference.modules)
+        assert (max(verdict.modules.values()), verdict.rescaled) == (0, {})
+
+
 @pytest.mark.parametrize(
     "module", ["blocks.1.att.value", "blocks.2.att.output", "blocks.0.att.key"]
 )
