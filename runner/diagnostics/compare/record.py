@@ -74,7 +74,7 @@ class Record:
     # The rest is for a run that followed a reference, or failed.
     splits: list[Divergence] = field(default_factory=list)
     traced_error: float = 0.0  # of the logits, with the graphs not compiled
-    compiled_error: float = 0.0  # between those and its usual logits
+    compiled_errors: list[float] = field(default_factory=list)  # from those to its own, by step
     alone: dict[Site, Alone] = field(default_factory=dict)
     failure: str | None = None
     failed_at: Site | None = None

@@ -139,8 +139,7 @@ class Recorder:
             record, row.sequence.steps = self.records[row.case], steps
             if self._backend.device == mx.gpu:  # where a row's bits depend on its batch
                 self.note_given(row.case, batch)
-            apart = summaries.pooled(summaries.errors(steps, plain))
-            record.compiled_error = max(record.compiled_error, apart)
+            record.compiled_errors += summaries.errors(steps, plain).tolist()
             if row.expected is not None:
                 worst = summaries.errors(plain, row.expected).max(initial=record.traced_error)
                 record.traced_error = float(worst)

@@ -71,7 +71,8 @@ class Verdict:
         if self.tolerance is None or self.logit_error is None:
             return False
         record = self.record
-        apart = record.compiled_error > TOLERANCES[record.setup["products"]].logits
+        allowed = TOLERANCES[record.setup["products"]].logits
+        apart = logits.pooled(np.array(record.compiled_errors)) > allowed
         return apart or record.traced_error <= self.tolerance.logits < self.logit_error
 
     @property

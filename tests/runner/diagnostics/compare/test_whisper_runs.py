@@ -1,6 +1,7 @@
 """Faults are planted in the fastest backend, since Whisper's encoder is slow on `cpu`."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from runner.backends import open_backend
 from runner.diagnostics.compare.baseline import read_baseline
 from runner.diagnostics.compare.whisper import WhisperWorkload
 from runner.engine.beams import BeamSearch
+from runner.models.whisper.network import Decoder
 from runner.speech import mel as window
 from runner.weights.whisper import open_whisper
 from support import ROOT
@@ -178,6 +180,22 @@ def test_a_stored_baseline_of_several_windows_passes_whole(name, options, whispe
     assert (verdict.status, result.notes) == ("same", [])
     assert verdict.tokens == sum(len(each.tokens) for each in only(baseline).sequences)
     assert verdict.modules.keys() == only(baseline).modules.keys()
+
+
+@pytest.mark.parametrize(("error", "status"), [(3e-4, "same"), (3e-3, "different")])
+def test_an_error_in_naming_the_language_is_pooled_with_the_other_steps(
+    error, status, random_folder, monkeypatch
+):
+    def step(self, rows, shared, step=Decoder.step):
+        logits, shared = step(self, rows, shared)
+        at_start = type(self.backend).__name__ == "Faulty" and not rows[1].any()
+        return logits * np.float32(1 + error * at_start), shared
+
+    monkeypatch.setattr(Decoder, "step", step)
+    plant(monkeypatch, compile=lambda _, function: partial(function))
+    workload = WhisperWorkload(str(random_folder), {"clip": HELLO}, {"fallback": False})
+    [verdict] = compared(workload).verdicts
+    assert (verdict.status, verdict.record.traced_error) == (status, 0)
 
 
 def test_silence_passes_with_a_note_that_nothing_ran(whisper_tiny, tmp_path):
