@@ -31,6 +31,13 @@ from runner.speech.windows import Window
 _LONG_S = 300  # a recording this long may be the only one in hand, so its reader uses threads
 _THREADS = 4
 _SWITCH_INTERVAL_S = 0.0005  # or a thread that leaves NumPy waits 5 ms for one that runs Python
+_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    # Or glibc gives its threads' arrays back to the system, and each new one faults its pages in.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    "MALLOC_TOP_PAD_": str(64 << 20),
+}
 _START = (
     f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as r; r.serve(int(sys.argv[1]))"
 )
@@ -80,7 +87,7 @@ class _Process:
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | _ENVIRONMENT,
             )
 
     def kill(self) -> None:
