@@ -63,7 +63,7 @@ class ServerJob:
             while self.pieces:
                 yield self.pieces.popleft()
             if ended and self.error:
-                raise self.error
+                raise self.error.copy()  # its traceback will hold this job
             if ended:
                 return
 
