@@ -22,26 +22,44 @@ import click
 
 import runner
 from runner.cli.commands import group
+from runner.speech.options import SpeechOptions
 from runner.text.options import TextOptions
+from runner.transcripts.rules import SubtitleRules
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from support import ROOT, RUNNER, release
 from support.text import write_model
 
-SAMPLING = json.loads(json.dumps(dataclasses.asdict(TextOptions())))
-_TEXT = SAMPLING | {"model": "rwkv", "max_tokens": 4, "n": 2, "stop": ["never"]}
+# What the methods of each class take as `**options`, with the defaults.
+KEYWORDS = {
+    name: dataclasses.asdict(options())
+    for name, options in (
+        ("Rwkv", TextOptions),
+        ("Whisper", SpeechOptions),
+        ("Transcript", SubtitleRules),
+    )
+}
+# The public members of a class that also has some which docs/api.md leaves out.
+DOCUMENTED = {"RwkvState": ["position", "save"]}
+_TEXT = KEYWORDS["Rwkv"] | {"model": "rwkv", "max_tokens": 4, "n": 2, "stop": ["never"]}
 _CHAT = {"messages": [{"role": "developer", "content": "Hi"}, {"role": "user", "content": "Hi"}]}
+_LOGPROBS = {"logprobs": True, "top_logprobs": 2}
 _STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 _AUDIO = {"model": "whisper-1", "language": "en", "prompt": "Hi.", "temperature": "0"}
 _AUDIO |= {"vad": "true", "fallback": "false", "beam_size": "2", "seed": "1"}
+_AUDIO |= {"start": "0", "end": "4", "track": "1", "channel": "1", "vad_threshold": "0.4"}
 _WORDS = {"response_format": "verbose_json", "timestamp_granularities[]": "word"}
 REQUESTS = [
     *({"route": f"GET {path}"} for path in ("/health", "/v1/models", "/v1/models/demo")),
-    {"route": "GET /v1/models/absent"},
+    *({"route": f"GET {path}"} for path in ("/v1/models/absent", "/metrics", "/tokenizer_info")),
+    {"route": "POST /tokenize", "json": {"prompt": "a"}},
+    {"route": "POST /detokenize", "json": {"tokens": [97]}},
     *(
         {"route": "POST /v1/completions", "json": _TEXT | more}
         for more in ({"prompt": ["a", [1]], "echo": True}, {"prompt": "a", **_STREAM})
     ),
+    {"route": "POST /v1/completions", "json": {"prompt": "a", "max_tokens": 4, "logprobs": 0}},
+    {"route": "POST /v1/chat/completions", "json": _CHAT | _LOGPROBS | {"max_tokens": 4}},
     {"route": "POST /v1/chat/completions", "json": _TEXT | _CHAT | _STREAM | {"think": True}},
     {"route": "POST /v1/chat/completions", "json": _CHAT | {"max_completion_tokens": 4}},
     *(
@@ -60,7 +78,9 @@ VALUES = {"backends": "cpu", "host": "127.0.0.1", "language": "en", "ray": "loca
 # Each is run with `--format json`, from the repository's root.
 REPORTS = [
     "backends",
+    "format tests/data/v1.transcript.json",
     "rwkv --model demo --prompt It -n 4",
+    "rwkv --model demo --prompt It -n 4 --logprobs 2",
     "rwkv --model demo --prompt It --score",
     "whisper --model tiny samples/hello.wav --word-timestamps",
     "compare rwkv --model demo --prompt It -n 4 --backends auto,auto",
@@ -96,13 +116,13 @@ def commands(command: click.Command, *path: str) -> Iterator[tuple[str, list[str
             yield from commands(command.get_command(context, name), *path, name)
 
 
-def signature(function: Callable[..., Any]) -> dict[str, Any]:
+def signature(function: Callable[..., Any], owner: str = "") -> dict[str, Any]:
     parameters = inspect.signature(function).parameters.values()
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
     takes_options = any(p.kind is p.VAR_KEYWORD for p in parameters)
     return {
         "positional": release.positional(function),
-        "defaults": defaults | (SAMPLING if takes_options else {}),
+        "defaults": defaults | (KEYWORDS[owner] if takes_options else {}),
     }
 
 
@@ -117,10 +137,12 @@ def api(work: Path) -> dict[str, Any]:
         else:
             instance = instances[name]
             members = [m for m in dir(instance) if m[0] != "_" or m in ("__iter__", "__next__")]
-            classes[name] = {"members": members, "fields": release.fields(instance)}
+            members = DOCUMENTED.get(name, members)
+            fields = [field for field in release.fields(instance) if field in members]
+            classes[name] = {"members": members, "fields": fields}
             for member in members:
                 if member[0] != "_" and inspect.ismethod(method := getattr(instance, member)):
-                    calls[f"{name}.{member}"] = signature(method)
+                    calls[f"{name}.{member}"] = signature(method, name)
     return {"names": runner.__all__, "classes": classes, "calls": calls}
 
 

@@ -68,8 +68,10 @@ def test_a_command_takes_its_earlier_options(cli, folder, name, recorded):
             # Options are checked in order: a bad last one shows that the other was taken.
             code, _, err = cli(*name.split(), spelling, "--threads=the last")
             assert code == 2 and "the last" in err, f"{spelling}: {err}"
-        else:  # `runner` itself, and `runner backends`
+        elif name in ("", "backends"):
             assert cli(*((name, spelling) if name else (spelling, "backends"))).code == 0
+        else:  # it would change or need a file; an unknown option is refused before the help
+            assert cli(*name.split(), spelling, "--help").code == 0, spelling
     assert [cli(*name.split(), flag).code for flag in ("-h", "--help")] == [0, 0]
 
 
@@ -120,6 +122,7 @@ def test_a_class_keeps_its_bases_and_members(examples, folder, name, recorded):
     assert uses.fields(instance)[: len(recorded["fields"])] == recorded["fields"]
 
 
+@pytest.mark.filterwarnings("ignore:read.. is empty")
 @each("calls")
 def test_a_function_takes_its_earlier_arguments(examples, folder, name, recorded):
     instances, arguments = examples
@@ -156,6 +159,15 @@ def test_a_stored_baseline_still_passes_and_can_still_fail(cli, folder):
     compare = "compare", "rwkv", "-p", uses.PROMPT, "-n", 8, "--against", folder / "baseline.json"
     assert cli(*compare, "-m", "demo").code == 0
     assert cli(*compare, "-m", "demo", "--backends", "auto:int4", "--tolerance", 1e-4).code == 3
+
+
+@each_release
+def test_a_stored_transcript_opens_whole(cli, folder):
+    stored = json.loads((folder / "transcript.json").read_text())
+    again = json.loads(cli("format", folder / "transcript.json", "-f", "json").out)
+    assert again == stored | {"version": again["version"]}
+    subtitles = cli("format", folder / "transcript.json", "-f", "srt")
+    assert subtitles == (0, (folder / "transcript.srt").read_text(), "")
 
 
 def resume(cli, journal, output, options):

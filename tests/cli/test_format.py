@@ -18,7 +18,6 @@ from support.scripted_whisper import levels, record, said, written
 
 pytestmark = pytest.mark.usefixtures("scripted")
 
-RELEASE = ROOT / "tests/data/releases/0.1.0"
 SAMPLE = ROOT / "tests/data/v1.transcript.json"
 
 
@@ -90,14 +89,6 @@ def test_format_gives_the_bytes_of_the_direct_run(cli, rules):
     assert written("a") == written("b")
     assert sum("SPEAKER_01" in text for text in written("b").values()) == len(FORMATS)
     assert cli("format", "a/call.jsonl", "-f", "vtt", *rules).out == written("a")["call.vtt"]
-
-
-def test_the_first_releases_transcript_opens_whole(cli):
-    stored = json.loads((RELEASE / "transcript.json").read_text())
-    again = cli("format", RELEASE / "transcript.json", "-f", "json").out
-    assert json.loads(again) == stored | {"version": 1}
-    subtitles = cli("format", RELEASE / "transcript.json", "-f", "srt")
-    assert subtitles == (0, (RELEASE / "transcript.srt").read_text(), "")
 
 
 def test_a_version_1_transcript_opens_whole_however_an_editor_saved_it(cli):

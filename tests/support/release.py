@@ -32,9 +32,12 @@ def examples(folder):
     segment = next(transcription)
     instances = [rwkv, generation, generation.state, token, rwkv.score(PROMPT)]
     instances += [whisper, transcription, segment, segment.words[0], runner.list_backends()[0]]
+    instances += [transcript := runner.Transcript([segment])]
+    transcript.save(folder / "saved.json")
     arguments = {
         "convert": {"model": "demo", "output": folder / "converted"},
         "load_rwkv": {"model": "demo"},
+        "load_transcript": {"source": folder / "saved.json"},
         "load_whisper": {"model": "tiny"},
         "Rwkv.batch": {"generations": []},
         "Rwkv.chat": {"messages": PROMPT},
@@ -43,6 +46,9 @@ def examples(folder):
         "Rwkv.load_state": {"path": folder / "saved"},
         "Rwkv.score": {"text": PROMPT},
         "RwkvState.save": {"path": folder / "saved"},
+        "Transcript.render": {"format": "srt"},
+        "Transcript.save": {"path": folder / "saved.srt", "format": "srt"},
+        "Whisper.align": {"source": HELLO, "script": "Hello, and welcome."},
         "Whisper.transcribe": {"source": HELLO},
     }
     return {type(instance).__name__: instance for instance in instances}, arguments
