@@ -195,7 +195,9 @@ class Backend(ABC):
         return self.constant(table[np.asarray(ids)])
 
     def matmul(self, a: mx.array, b: mx.array) -> mx.array:
-        return a @ b
+        # On a CPU, MLX's CUDA build reads freed memory in an empty product of strided arrays.
+        product = a @ b
+        return product if product.size else mx.zeros(product.shape, product.dtype)
 
     def linear(
         self,
