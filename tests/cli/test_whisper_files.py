@@ -318,6 +318,7 @@ def test_memory_is_flat_over_an_hour_of_piped_audio(cli, scripted):
         assert result.out == said(1) * minutes
         return most
 
+    peak(1)  # the first run imports modules
     assert peak(60) < 1.15 * peak(6) + 100_000
 
 
