@@ -165,7 +165,7 @@ def test_a_stored_baseline_still_passes_and_can_still_fail(cli, folder):
 def test_a_stored_transcript_opens_whole(cli, folder):
     stored = json.loads((folder / "transcript.json").read_text())
     again = json.loads(cli("format", folder / "transcript.json", "-f", "json").out)
-    assert again == stored | {"version": again["version"]}
+    assert again == stored | {"version": 1}
     subtitles = cli("format", folder / "transcript.json", "-f", "srt")
     assert subtitles == (0, (folder / "transcript.srt").read_text(), "")
 

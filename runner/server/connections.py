@@ -65,7 +65,7 @@ def with_deadlines(limits: Limits) -> type[H11Protocol]:
 
 
 def free_descriptors() -> int:
-    """How many more the process can open. CUDA's driver alone holds dozens."""
+    """How many more the process can open, beside those that a GPU's driver and the like hold."""
     return _raise_descriptor_limit() - len(list(Path("/dev/fd").iterdir()))
 
 

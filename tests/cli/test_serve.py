@@ -82,10 +82,10 @@ def test_an_upload_that_sigterm_cuts_short_is_told_so(random_folder):
     assert (status, reply["error"]["message"]) == (503, "the server is shutting down")
 
 
-@pytest.mark.parametrize(("limit", "refused"), [("ulimit -Sn 200", False), ("ulimit -n 200", True)])
+@pytest.mark.parametrize(("limit", "refused"), [("ulimit -Sn 100", False), ("ulimit -n 100", True)])
 def test_a_low_limit_on_descriptors_is_raised_or_kept_to(random_folder, limit, refused):
     with started(random_folder, limit) as server:
-        uploads = [begin_upload(server) for _ in range(85)]  # two descriptors each
+        uploads = [begin_upload(server) for _ in range(50)]
         for upload in uploads:
             upload.sendall(form(bytes(99))[-20:])
         statuses = {answer(upload)[0] for upload in uploads}
