@@ -28,7 +28,7 @@ class ApiError(Exception):
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self._param, self._code = status, param, code
+        self.status = status
         kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
@@ -47,7 +47,8 @@ class ApiError(Exception):
         return cls(500, f"the server failed with {type(error).__name__}; its log has the cause")
 
     def copy(self) -> "ApiError":
-        return ApiError(self.status, str(self), self._param, self._code)
+        error = self.body["error"]
+        return ApiError(self.status, str(self), error["param"], error["code"])
 
     def response(self) -> Response:
         response = json_response(self.body, self.status)

@@ -100,7 +100,8 @@ class Tracer:
     @contextmanager
     def in_bulk(self) -> Iterator[None]:
         """For an observer that changes nothing: a GPU is waited for once for many outputs."""
-        self._held, self._held_values = [] if self._backend.runs_ahead else None, 0
+        if self._backend.runs_ahead:
+            self._held, self._held_values = [], 0
         try:
             yield
             self._show_held()
@@ -165,7 +166,7 @@ class Tracer:
             if len(self._held) == _MAX_HELD or self._held_values > _MAX_HELD_VALUES:
                 self._show_held()
             return outputs
-        [other] = [self.observe(*each) for each in self._read([unread])]
+        other = self.observe(*next(self._read([unread])))
         if other is None:
             return outputs
         with self._backend.active():

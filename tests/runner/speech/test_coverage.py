@@ -13,9 +13,9 @@ LINE = " a b c d e f g h i j k l m"  # about as many words as the sample has
 OTHER = " n o p q r s t u v w x y z"
 
 
-def phrases(count, pause=1.0):
-    """The sample, which is 4.5 s long, several times."""
-    return np.concatenate([np.r_[read(), silence(pause)]] * count)
+def phrases(count, pause=1.0, samples=None):
+    """The sample, which is 4.5 s long, or that many samples of it, several times."""
+    return np.concatenate([np.r_[read()[:samples], silence(pause)]] * count)
 
 
 def seconds(call):
@@ -65,7 +65,7 @@ def test_a_phrase_that_the_model_only_ever_writes_once_still_comes_each_time(mod
 
 def greetings(count):
     """The sample's first three words, every 2.5 s."""
-    return np.concatenate([np.r_[read()[: int(1.5 * RATE)], silence(1)]] * count)
+    return phrases(count, samples=int(1.5 * RATE))
 
 
 def test_a_short_phrase_that_the_model_stops_after_still_comes_each_time(model):
