@@ -20,7 +20,7 @@ from runner.backends.gpu.expressions import Buffer, UnsupportedError
 from runner.backends.gpu.launch import TICKET, Program, ceil_div
 from runner.backends.gpu.plan import Plan, aligned, copy_call
 from runner.backends.gpu.recording import record
-from runner.backends.gpu.slots import Lease, Pool, Slots, Wait, as_bytes
+from runner.backends.gpu.slots import PAGE, Lease, Pool, Slots, Wait, as_bytes
 from runner.backends.step import Rows, Step, StepFunction, runs
 from runner.backends.tracing import Structure, flatten, unflatten
 
@@ -184,7 +184,7 @@ class ReplayedStep(Step):
         count = sum(len(rows) for _, rows in parts)
         sizes = aligned(row_bytes * slot_count(count))
         offsets = np.cumsum(sizes) - sizes
-        views: list[mx.array] = []
+        views: list[Any] = []
         pieces, tree = [], None  # a piece is each leaf's first address, and a row count
         for own_tree, rows in parts:
             if own_tree is not tree:
@@ -208,16 +208,31 @@ class ReplayedStep(Step):
         ]
         return unflatten(structure, gathered)
 
-    def _starts(self, leaves: Sequence[Any], views: list[mx.array]) -> NDArray[np.int64]:
-        """Each leaf's address. Those of MLX arrays last as long as what is added to `views`."""
-        upload = self._pool.device.uploader
-        leaves = [
-            upload(each, _dtype(each)) if type(each) is np.ndarray else each for each in leaves
-        ]
-        own = [as_bytes(leaf) for leaf in leaves if type(leaf) is mx.array]
-        views += own
-        found = iter(self._pool.addresses(own))
-        return np.array([leaf.address if type(leaf) is Slots else next(found) for leaf in leaves])
+    def _starts(self, leaves: Sequence[Any], views: list[Any]) -> NDArray[np.int64]:
+        """Each leaf's address. It lasts as long as the leaf, and what is added to `views`."""
+        readable = [*map(self._readable, leaves)]
+        views += [each for each in readable if type(each) is not Slots]
+        starts = np.array([_known_address(each) for each in readable])
+        starts[starts == 0] = self._pool.addresses([x for x in readable if type(x) is mx.array])
+        return starts
+
+    def _readable(self, leaf: Any) -> Any:
+        """Where a kernel can read it. To find an MLX array's address is to wait for the card."""
+        device = self._pool.device
+        if type(leaf) is np.ndarray and leaf.nbytes <= PAGE:
+            pinned = device.pin(PAGE)
+            pinned[: leaf.nbytes] = leaf.ravel().view(np.uint8)
+            return pinned
+        if type(leaf) is np.ndarray:
+            leaf = device.uploader(leaf, _dtype(leaf))
+        return leaf if type(leaf) is Slots else as_bytes(leaf)
+
+
+def _known_address(leaf: Any) -> int:
+    """Or 0, for an MLX array."""
+    if type(leaf) is Slots:
+        return leaf.address
+    return 0 if type(leaf) is mx.array else int(leaf.ctypes.data)
 
 
 def _dtype(leaf: Any) -> mx.Dtype:

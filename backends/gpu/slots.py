@@ -19,7 +19,7 @@ from runner.backends.gpu.expressions import Shape
 from runner.backends.gpu.launch import TICKET, Launch, ceil_div
 from runner.backends.gpu.recording import Gemm, Kernel
 
-_PAGE = 4096
+PAGE = 4096
 _STAGING_BYTES = 32 << 20
 _NUMPY_TYPES = {mx.float32: np.float32, mx.int32: np.int32}
 _ADDRESSES = 64  # that one launch finds
@@ -84,7 +84,7 @@ class Pool:
         self.idle: deque[Memory] = deque()
 
     def lease(self, nbytes: int, pinned_bytes: int) -> Lease:
-        nbytes = ceil_div(nbytes, _PAGE) * _PAGE
+        nbytes = ceil_div(nbytes, PAGE) * PAGE
         found = None
         for memory in self.idle.copy():
             fits = memory.nbytes == nbytes and len(memory.pinned) >= pinned_bytes
@@ -96,8 +96,8 @@ class Pool:
         while sum(memory.nbytes for memory in self.idle.copy()) > self._max_idle_bytes:
             self.device.fence()()  # later work may still be reading it
             self.idle.popleft()
-        array = mx.zeros((nbytes // _PAGE, _PAGE), mx.uint8)
-        pinned = self.device.pin(max(1 << (pinned_bytes - 1).bit_length(), _PAGE))
+        array = mx.zeros((nbytes // PAGE, PAGE), mx.uint8)
+        pinned = self.device.pin(max(1 << (pinned_bytes - 1).bit_length(), PAGE))
         return Lease(Memory(array, self.addresses([array])[0], pinned), self)
 
     def addresses(self, arrays: Sequence[mx.array]) -> list[int]:

@@ -87,10 +87,6 @@ class ReadAhead(Iterator[Item]):
             self._changed.notify_all()
             return self._made.popleft()
 
-    def take_made(self) -> list[Item]:
-        """Those that are ready, with no wait."""
-        return [next(self) for _ in range(len(self._made))]
-
     def close(self) -> None:
         """Once this returns, the source is no longer read. Close a chain from its first stage."""
         self._finish()

@@ -6,18 +6,18 @@ session of its own, so Ctrl-C passes it by, and ends when its socket closes.
 
 import os
 import pickle
-import select
 import socket
 import subprocess
 import sys
 import threading
 import warnings
-from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from runner.audio import Source, open_audio
 from runner.backends.host import memory_cap, usable_cores
@@ -41,7 +41,8 @@ _ENVIRONMENT = {
 _START = (
     f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as r; r.serve(int(sys.argv[1]))"
 )
-_CLOSED = (EOFError, OSError, pickle.UnpicklingError)  # the other end, perhaps in mid-message
+_CLOSED = (EOFError, OSError)  # the other end, perhaps in mid-message
+_LARGE_BYTES = 1 << 16
 
 
 class Order(NamedTuple):
@@ -52,28 +53,50 @@ class Order(NamedTuple):
     bins: int
 
 
+class _End(NamedTuple):
+    """The last message about a recording."""
+
+    length: int = 0  # samples
+    error: Exception | None = None
+
+
+_Message = Window | int | Warning | _End
+
+
 class _Connection:
-    """Pickles over a socket. Arrays are read straight into their own memory."""
+    """Pickles over a socket. A large array goes whole, with no copy and one wait for the GIL."""
 
     def __init__(self, end: socket.socket) -> None:
         self._socket, self._sending = end, threading.Lock()
-        self._file = end.makefile("rb", buffering=1)  # a buffer would hide a message from `poll`
-        self._arrivals = select.poll()
-        self._arrivals.register(end, select.POLLIN)
-
-    def poll(self) -> bool:
-        return bool(self._arrivals.poll(0))
 
     def send(self, message: object) -> None:
+        large: list[memoryview] = []
+
+        def is_small(buffer: pickle.PickleBuffer) -> bool:
+            if not (small := buffer.raw().nbytes < _LARGE_BYTES):
+                large.append(buffer.raw())
+            return small
+
+        body = pickle.dumps(message, 5, buffer_callback=is_small)
+        head = pickle.dumps((body, [each.nbytes for each in large]))
         with self._sending:
-            self._socket.sendall(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+            for part in (len(head).to_bytes(8, "little") + head, *large):
+                self._socket.sendall(part)
 
     def receive(self) -> Any:
-        return pickle.load(self._file)
+        body, sizes = pickle.loads(self._read(int.from_bytes(self._read(8), "little")))
+        return pickle.loads(body, buffers=[self._read(size) for size in sizes])
 
     def close(self) -> None:
-        self._file.close()
         self._socket.close()
+
+    def _read(self, size: int) -> memoryview:
+        rest = whole = np.empty(size, np.uint8).data
+        while rest:  # a signal may cut a wait short
+            if not (count := self._socket.recv_into(rest, 0, socket.MSG_WAITALL)):
+                raise EOFError
+            rest = rest[count:]
+        return whole
 
 
 class _Process:
@@ -118,52 +141,64 @@ def can_share(source: Source) -> bool:
 
 
 class Reader(Iterator[Window | int]):
-    """One recording's windows, from a process of the pool. Its warnings and errors come here."""
+    """One recording's windows, from a process of the pool. Its warnings and errors come here.
+
+    A thread receives them, mostly while the model's own waits for the card.
+    """
 
     def __init__(self, pool: ReaderPool, order: Order) -> None:
         self.length = 0  # samples, once the end has come
-        self._pool, self._order = pool, order
+        self._pool = pool
         folder = _working_folder(order)
-        self._process: _Process | None = pool.idle.pop() if pool.idle else _Process()
-        self._received = deque[Window | int]()
-        with suppress(OSError):  # a process that has died is noticed below
-            self._process.connection.send((folder, order))
+        process = pool.idle.pop() if pool.idle else _Process()
+        self._process: _Process | None = process
+        self._messages = ReadAhead(_messages(process.connection, folder, order))
+        self._item: Window | int | None = None
 
     @property
     def ready(self) -> bool:
         """Whether `next` would not wait."""
-        while not self._received and self._process and self._process.connection.poll():
-            self._receive(self._process)
-        return bool(self._received) or not self._process
+        while self._item is None and self._process and self._messages.ready:
+            self._take(self._process)
+        return self._item is not None or not self._process
 
     def __next__(self) -> Window | int:
-        while not self._received:
+        while (item := self._item) is None:
             if not self._process:
                 raise StopIteration
-            self._receive(self._process)
-        return self._received.popleft()
+            self._take(self._process)
+        self._item = None
+        return item
 
     def close(self) -> None:
-        if self._process:
-            self._process.kill()
+        if process := self._process:
             self._process = None
+            process.popen.kill()  # which ends the thread's wait
+            self._messages.close()
+            process.kill()
 
-    def _receive(self, process: _Process) -> None:
-        try:
-            message = process.connection.receive()
-        except _CLOSED:
-            text = f"cannot read {self._order.path}: the process that was reading it has died"
-            raise InputError(text) from None
-        if isinstance(message, list):
-            self._received += message
-        elif isinstance(message, Warning):
+    def _take(self, process: _Process) -> None:
+        message = next(self._messages)
+        if isinstance(message, Warning):
             warnings.warn(message, stacklevel=1)
-        else:
+        elif isinstance(message, _End):
             self._pool.idle.append(process)
-            self._process = None
-            if isinstance(message, Exception):
-                raise message
-            self.length = message
+            self._process, self.length = None, message.length
+            if message.error:
+                raise message.error
+        else:
+            self._item = message
+
+
+def _messages(connection: _Connection, folder: Path, order: Order) -> Iterator[_Message]:
+    try:
+        connection.send((folder, order))
+        while not isinstance(message := connection.receive(), _End):
+            yield message
+    except _CLOSED:
+        text = f"cannot read {order.path}: the process that was reading it has died"
+        raise InputError(text) from None
+    yield message
 
 
 def _working_folder(order: Order) -> Path:
@@ -172,7 +207,7 @@ def _working_folder(order: Order) -> Path:
 
 
 def serve(descriptor: int) -> None:
-    """A reader's whole life. Its last message about a recording is the length, or an error."""
+    """A reader's whole life."""
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     connection = _Connection(socket.socket(fileno=descriptor))
     warnings.simplefilter("always", RunnerWarning)
@@ -182,9 +217,9 @@ def serve(descriptor: int) -> None:
             folder, order = connection.receive()
             try:
                 os.chdir(folder)
-                connection.send(_read(order, connection))
+                connection.send(_End(_read(order, connection)))
             except Exception as error:
-                connection.send(error)
+                connection.send(_End(error=error))
 
 
 def _read(order: Order, connection: _Connection) -> int:
@@ -195,7 +230,6 @@ def _read(order: Order, connection: _Connection) -> int:
         blocks = stages.enter_context(closing(ahead(audio.streams()[0], threads)))
         buffer = SampleBuffer(blocks, options.start_sample)
         found = find_windows(buffer, options, position, bins, threads)
-        items = stages.enter_context(closing(ReadAhead(found)))
-        for item in items:
-            connection.send([item, *items.take_made()])  # together, they share an encoder pass
+        for item in stages.enter_context(closing(ahead(found, threads))):
+            connection.send(item)
     return buffer.length

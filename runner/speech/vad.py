@@ -51,7 +51,9 @@ class Chunks:
     @classmethod
     def of(cls, chunks: Sequence[Chunk]) -> "Chunks":
         starts, samples, probabilities, speech, sound = zip(*chunks, strict=True)
-        columns = np.array(starts), np.concatenate(samples), np.array(probabilities)
+        # `concatenate` would give up the GIL, and wait for it, once for each chunk.
+        joined = np.frombuffer(bytearray().join(samples), np.float32)
+        columns = np.array(starts), joined, np.array(probabilities)
         return cls(*columns, np.array(speech), np.logical_or(speech, sound))
 
     def __len__(self) -> int:
