@@ -143,6 +143,10 @@ class Backend(ABC):
         """
         return QueuedStep(function) if self.runs_ahead else Step(function)
 
+    def to_device(self, values: NDArray[Any] | mx.array) -> mx.array:
+        """A copy of a NumPy array, where the device reads it fastest. MLX's stay as they are."""
+        return values if isinstance(values, mx.array) else to_mlx(values)
+
     def lend(self, owner: object, key: Hashable, make: Callable[[], Value]) -> Value:
         """Caches from `make`, for as long as `owner` lives. They may be an earlier owner's."""
         return make()

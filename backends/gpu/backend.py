@@ -34,7 +34,7 @@ from runner.errors import RunnerWarning
 HEADROOM = 64.0
 # Add one when any kernel, or the choice of one, gives a family other bits in a precision other than
 # float32: see `Backend.arithmetic`.
-_REVISIONS = {"rwkv": 2, "whisper": 3}
+_REVISIONS = {"rwkv": 3, "whisper": 4}
 
 
 class Gpu(Stock):
@@ -210,7 +210,7 @@ class Gpu(Stock):
     # Rows
 
     def embed(self, table: mx.array, ids: Any) -> mx.array:
-        found = ids.size and self.run(rows.embed(table, mx.array(ids)))
+        found = ids.size and self.run(rows.embed(table, self.to_device(ids)))
         return found[0] if found else super().embed(table, ids)
 
     def layer_norm(

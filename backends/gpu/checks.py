@@ -78,6 +78,10 @@ class Problem:
         x, extra = self.draw(1100, WIDTH), self.draw(1100, 21)  # more rows than our products take
         return [self.backend.linear(x, self.projection("relu2"), extra, extra)]
 
+    def linear_of_many_rows(self) -> Sequence[mx.array]:
+        x, projection = self.draw(1030, 72), self.projection("gelu", True, (16, 72))
+        return [self.backend.linear(x, projection, residual=self.draw(1030, 16))]
+
     def layer_norm(self) -> Sequence[mx.array]:
         x, norm = self.draw(*SEQUENCE), Norm(self.draw(WIDTH), self.draw(WIDTH), 1e-5)
         return [self.backend.layer_norm(x, *norm)]
@@ -149,6 +153,7 @@ CHECKS: dict[str, Check] = {
     "sample": Problem.sample,
     "sparse_linear": Problem.sparse_linear,
     "store_items": Problem.attention,
+    "tiled_linear": Problem.linear_of_many_rows,
     "token_shift": Problem.token_shift,
     "wkv4": Problem.wkv4,
     "wkv_scan": Problem.wkv_sequence,

@@ -18,7 +18,7 @@ from runner.backends.gpu import cublas, nvrtc, recording
 from runner.backends.gpu.backend import Gpu
 from runner.backends.gpu.driver import driver
 from runner.backends.gpu.kernels import attention, linear
-from runner.backends.gpu.launch import Launch, Program, count_rows
+from runner.backends.gpu.launch import Launch, Program, ceil_div, count_rows
 from runner.backends.gpu.replay import ReplayedStep, Replayer
 from runner.backends.gpu.slots import Device, Pool
 from runner.backends.gpu.stock import GpuMatrix
@@ -28,6 +28,7 @@ from runner.errors import BackendError
 
 # Rows that our tensor-core kernel takes. cuBLAS is faster for more.
 MAX_MMA_ROWS, MAX_QUANTIZED_ROWS, MAX_LOW_RANK_ROWS = 32, 128, 1024
+MIN_TILES = 48  # for tiled_linear.h. With fewer, it leaves too much of the card idle.
 LOW_RANK = 512  # a matrix with a side this short is too little work for a launch of its own
 MIN_VOCABULARY = 1 << 15  # outputs; no other layer has so many
 
@@ -64,7 +65,7 @@ class Cuda(Gpu):
 
     @cached_property
     def has_warpgroups(self) -> bool:
-        """The tensor cores that flash_attention.h uses."""
+        """The tensor cores that flash_attention.h and tiled_linear.h use."""
         return self.has_tensor_cores and nvrtc.compute_capability() == 90
 
     @cached_property
@@ -88,7 +89,7 @@ class Cuda(Gpu):
         return all([self.builds(program) for program in programs])  # noqa: C419
 
     def launch(self, launch: Launch) -> list[mx.array]:
-        return self.driver.launch(launch)
+        return self.replayer.pool.run_alone(launch) if launch.maps else self.driver.launch(launch)
 
     def compile(self, function: Function) -> Function:
         # Between stock operations, MLX would compile each run of elementwise ones for 2 s.
@@ -105,8 +106,8 @@ class Cuda(Gpu):
         weakref.finalize(owner, self._returned.__setitem__, key, value)
         return value
 
-    def to_device(self, values: NDArray[Any]) -> mx.array:
-        if not (values.size and self.uses_kernels):
+    def to_device(self, values: NDArray[Any] | mx.array) -> mx.array:
+        if isinstance(values, mx.array) or not (values.size and self.uses_kernels):
             return super().to_device(values)
         values = values.astype(np.float32) if values.dtype == np.float64 else values
         return self.driver.uploader(values, getattr(mx, values.dtype.name))
@@ -153,6 +154,8 @@ class Cuda(Gpu):
         self, inputs: Sequence[mx.array], projections: Sequence[Projection]
     ) -> list[mx.array]:
         """Those that suit the tensor-core kernel share its launch, even if others do not."""
+        if found := self._tiled_linears(inputs, projections):
+            return found
         rows = count_rows(inputs[0]) if inputs[0].size else 0
         suited = [n for n, each in enumerate(projections) if self._suits_mma(rows, each.matrix)]
         if len(suited) in (0, len(projections)):
@@ -164,14 +167,44 @@ class Cuda(Gpu):
             for n, pair in enumerate(zip(inputs, projections, strict=True))
         ]
 
+    @property
+    def _can_map(self) -> bool:
+        """Whether a launch may have a `TensorMap`, which holds a fixed and aligned address."""
+        return self.has_warpgroups and bool(recording.current() or self.checking)
+
+    def _tiled_linears(
+        self,
+        inputs: Sequence[mx.array],
+        projections: Sequence[Projection],
+        residual: mx.array | None = None,
+    ) -> list[mx.array]:
+        """By tiled_linear.h, or none. A long input always suits it, whatever its batch."""
+        matrices = [each.matrix for each in projections]
+        if not (self._can_map and inputs[0].size and all(map(linear.fits_tiles, matrices))):
+            return []
+        rows, outputs = count_rows(inputs[0]), sum(each.outputs for each in matrices)
+        tiles = ceil_div(rows, linear.TILE) * ceil_div(outputs, linear.TILE)
+        suits = rows > MAX_LOW_RANK_ROWS or (rows > MAX_MMA_ROWS and tiles >= MIN_TILES)
+        if not suits or outputs >= MIN_VOCABULARY:
+            return []
+        dtype = self.dtype if residual is None else mx.float32
+        pairs = zip(inputs, projections, strict=True)
+        layers = [linear.Layer(x.astype(self.dtype), each, dtype) for x, each in pairs]
+        return self.run_grouped(
+            layers, lambda group: linear.tiled_linear(group, residual, self.driver.multiprocessors)
+        )
+
     def library_linear(
         self, x: mx.array, projection: Projection, gate: mx.array | None, residual: mx.array | None
     ) -> list[mx.array]:
         matrix, bias, activation = projection
         if matrix.bits and (expanded := self.run(linear.dequantize(matrix, self.dtype, x))):
             matrix = GpuMatrix(matrix.outputs, matrix.inputs, (expanded[0],))
+        projection = projection._replace(matrix=matrix)
+        if gate is None and (found := self._tiled_linears([x], [projection], residual)):
+            return found
         if not (recorder := recording.current()) or matrix.bits:
-            return super().library_linear(x, projection._replace(matrix=matrix), gate, residual)
+            return super().library_linear(x, projection, gate, residual)
         shape = (*x.shape[:-1], matrix.outputs)
         dtype = self.dtype if residual is None and matrix.outputs < MIN_VOCABULARY else mx.float32
         gelu = activation == "gelu" and bias is not None and dtype != mx.float32
@@ -200,14 +233,11 @@ class Cuda(Gpu):
     ) -> mx.array:
         # Outside a replay, where an input may start at any address, MLX has cuDNN's.
         plain = items is None and spans is None and source.keys.shape[3] == 64
-        suits = self.has_warpgroups and queries.shape[1] > 64 and queries.size and source.keys.size
-        found = (
-            plain
-            and suits
-            and (recording.current() or self.checking)
-            and self.run(attention.flash_attention(queries.astype(self.dtype), source))
-        )
-        return found[0] if found else super().attention(queries, source, items, spans)
+        if plain and self._can_map and queries.shape[1] > 64 and queries.size and source.keys.size:
+            narrow, blocks = queries.astype(self.dtype), self.driver.multiprocessors
+            if found := self.run(attention.flash_attention(narrow, source, blocks)):
+                return found[0]
+        return super().attention(queries, source, items, spans)
 
     def sparse_linear(
         self,
@@ -235,4 +265,5 @@ class Cuda(Gpu):
         if fits and (ticket := self.run(attention.store_items(pool, item, keys, values))):
             mx.async_eval(ticket)  # type: ignore[no-untyped-call]  # before whatever reads it
             return pool
-        return super().store_keys_values(pool, item, keys, values)
+        moving = KeysValues(*(part[:] for part in pool))  # a replay knows an array by its identity
+        return super().store_keys_values(moving, item, keys, values)

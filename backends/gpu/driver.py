@@ -15,12 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.backends.gpu import cublas, nvrtc
-from runner.backends.gpu.launch import Launch, Program
+from runner.backends.gpu.launch import Launch, Program, TensorMap
 from runner.backends.gpu.recording import Gemm, Kernel
 from runner.backends.gpu.slots import BoundCall, Uploader, Wait
 from runner.errors import BackendError
 
 _NON_BLOCKING, _DISABLE_TIMING, _RELAXED_CAPTURE, _PROGRAMMATIC_SERIALIZATION = 1, 2, 2, 6
+_MULTIPROCESSOR_COUNT, _MAX_DYNAMIC_SHARED, _UINT16, _SWIZZLE_128, _PROMOTE_128 = 16, 8, 1, 3, 2
+_TILE_MEMORY = 227 << 10  # bytes: all the shared memory that a block may have on Hopper
 
 
 class _Attribute(ctypes.Structure):
@@ -90,7 +92,10 @@ def mlx_stream() -> c_void_p:
 def _function(program: Program) -> c_void_p:
     module = c_void_p()
     call("cuModuleLoadData", byref(module), nvrtc.machine_code(program), waits=True)
-    return _create("cuModuleGetFunction", module, program.kernel.encode())
+    function = _create("cuModuleGetFunction", module, program.kernel.encode())
+    if program.mapped:
+        call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, _TILE_MEMORY)
+    return function
 
 
 class _Event:
@@ -124,6 +129,9 @@ class Driver:
 
     def __init__(self) -> None:
         self.overlaps = nvrtc.compute_capability() >= 90  # see kernels/cuda.h
+        count = c_int()
+        call("cuDeviceGetAttribute", byref(count), _MULTIPROCESSOR_COUNT, _GPU.index)
+        self.multiprocessors = count.value
         self._latest: _Event | None = None
         self._lock = threading.RLock()
         self._spare_pins: defaultdict[int, list[int]] = defaultdict(list)
@@ -210,7 +218,24 @@ def _queue(kernel: Kernel, addresses: Sequence[int], stream: c_void_p, overlaps:
     values = (ctypes.c_int64 * (len(addresses) + len(kernel.sizes)))(*addresses, *kernel.sizes)
     first = ctypes.addressof(values)
     pointers = (c_void_p * len(values))(*range(first, first + 8 * len(values), 8))
+    encoded = {index: _encode(each, addresses[index]) for index, each in kernel.maps}
+    for index, own in encoded.items():
+        pointers[index] = own.ctypes.data
     attribute = ctypes.pointer(_Attribute(_PROGRAMMATIC_SERIALIZATION, (1,)))
     grid, block = (kernel.blocks, 1, 1), (kernel.program.threads, 1, 1)
-    config = _LaunchConfig(grid, block, 0, stream, attribute, overlaps)
+    config = _LaunchConfig(grid, block, _TILE_MEMORY * bool(encoded), stream, attribute, overlaps)
     call("cuLaunchKernelEx", byref(config), _function(kernel.program), pointers, None)
+
+
+def _encode(described: TensorMap, address: int) -> NDArray[np.uint8]:
+    room = np.zeros(192, np.uint8)
+    encoded = room[-room.ctypes.data % 64 :]  # which must be aligned
+    call(
+        "cuTensorMapEncodeTiled",
+        *(c_void_p(encoded.ctypes.data), _UINT16, 5, c_void_p(address)),
+        (c_size_t * 5)(*described.shape),
+        (c_size_t * 4)(*(2 * stride for stride in described.strides)),
+        *((c_uint * 5)(*described.tile), (c_uint * 5)(1, 1, 1, 1, 1)),
+        *(0, _SWIZZLE_128, _PROMOTE_128, 0),
+    )
+    return encoded

@@ -24,6 +24,19 @@ C_TYPES = {
 }
 
 
+class TensorMap(NamedTuple):
+    """How Hopper's copy engine reads a 16-bit input: five axes, the first contiguous."""
+
+    shape: tuple[int, ...]  # past its end are zeros
+    strides: tuple[int, ...]  # of the other four, in elements
+    tile: tuple[int, ...]  # what one copy takes
+
+    @classmethod
+    def of_rows(cls, items: int, rows: int, width: int, at_once: int) -> "TensorMap":
+        strides = width, width, width, rows * width
+        return cls((width, 1, 1, rows, items), strides, (64, 1, 1, at_once, 1))
+
+
 class Program(NamedTuple):
     """All that a kernel is compiled for. Arrays are (name, dtype)."""
 
@@ -34,11 +47,13 @@ class Program(NamedTuple):
     outputs: tuple[tuple[str, mx.Dtype], ...]
     sizes: tuple[str, ...]
     aligned: bool = False  # every array starts at a multiple of 16 bytes
+    mapped: tuple[str, ...] = ()  # the inputs that it is given as a `TensorMap`
 
     def header(self, language: str) -> str:
         """What goes before the function, after the `language`'s prelude."""
         types = ((f"{name}_type", C_TYPES[dtype]) for name, dtype in self.inputs + self.outputs)
         macros = (("THREADS", self.threads), ("ALIGNED", int(self.aligned)), *types, *self.macros)
+        macros += (("HOPPER", 1),) * bool(self.mapped)
         defines = "".join(f"#define {name} {value}\n" for name, value in macros)
         return language + defines + read_source("common")
 
@@ -54,8 +69,9 @@ class Program(NamedTuple):
 
     def parameters(self) -> str:
         """The function's parameters, for a compiler that does not write them itself."""
+        kinds = dict.fromkeys(self.mapped, "MAPPED")
         return ", ".join(
-            [f"const {name}_type* {name}" for name, _ in self.inputs]
+            [f"{kinds.get(name, f'const {name}_type*')} {name}" for name, _ in self.inputs]
             + [f"{name}_type* __restrict__ {name}" for name, _ in self.outputs]
             + [f"const int {name}" for name in self.sizes]
         )
@@ -70,6 +86,7 @@ class Launch:
     inputs: Mapping[str, mx.array]
     outputs: Mapping[str, tuple[tuple[int, ...], mx.Dtype]]
     sizes: Mapping[str, int] = field(default_factory=dict)  # change from call to call
+    maps: Mapping[str, TensorMap] = field(default_factory=dict)  # of inputs, on Hopper alone
 
     def program(self, aligned: bool = False) -> Program:
         return Program(
@@ -80,6 +97,7 @@ class Launch:
             tuple((name, dtype) for name, (_, dtype) in self.outputs.items()),
             tuple(self.sizes),
             aligned,
+            tuple(self.maps),
         )
 
     def layout(self) -> dict[str, Any]:

@@ -26,8 +26,7 @@ def loaded_library(name: str) -> ctypes.CDLL:
 
 
 def source_of(program: Program) -> str:
-    """A macro RESIDENT is how many blocks a multiprocessor must have the registers for."""
-    bounds = "THREADS, RESIDENT" if "RESIDENT" in dict(program.macros) else "THREADS"
+    bounds = "THREADS, 1" if program.mapped else "THREADS"  # or its warps could not trade registers
     return (
         f"{program.header(read_source('cuda') + read_source('hopper'))}"
         f'extern "C" __global__ void __launch_bounds__({bounds}) {program.kernel}'

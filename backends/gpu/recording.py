@@ -16,7 +16,7 @@ import mlx.core as mx
 
 from runner.backends.gpu import expressions
 from runner.backends.gpu.expressions import Buffer, Expression, Shape, UnsupportedError, stored
-from runner.backends.gpu.launch import Launch, Program, ceil_div
+from runner.backends.gpu.launch import Launch, Program, TensorMap, ceil_div
 from runner.backends.types import Graph
 
 Spec = tuple[Shape, mx.Dtype]
@@ -32,6 +32,12 @@ class Kernel(NamedTuple):
     program: Program
     blocks: int
     sizes: tuple[int, ...]
+    maps: tuple[tuple[int, TensorMap], ...] = ()  # each after its input's index
+
+    @classmethod
+    def of(cls, launch: Launch, program: Program) -> "Kernel":
+        maps = tuple((list(launch.inputs).index(name), each) for name, each in launch.maps.items())
+        return cls(program, launch.blocks, tuple(launch.sizes.values()), maps)
 
 
 class Gemm(NamedTuple):
@@ -72,7 +78,7 @@ class Recorder:
         self.works: list[Kernel | Gemm] = []
 
     def launch(self, launch: Launch, program: Program) -> list[mx.array]:
-        kernel = Kernel(program, launch.blocks, tuple(launch.sizes.values()))
+        kernel = Kernel.of(launch, program)
         return self.add(kernel, list(launch.inputs.values()), list(launch.outputs.values()))
 
     def add(

@@ -20,7 +20,7 @@ from runner.backends.gpu.launch import TICKET, Launch, ceil_div
 from runner.backends.gpu.recording import Gemm, Kernel
 
 PAGE = 4096
-_STAGING_BYTES = 32 << 20
+_STAGING_BYTES, _LEAST_STAGED = 32 << 20, 64 << 10
 _NUMPY_TYPES = {mx.float32: np.float32, mx.int32: np.int32}
 _ADDRESSES = 64  # that one launch finds
 
@@ -32,6 +32,7 @@ class Device(Protocol):
     """What replay needs of a GPU, which must run it in order with MLX's own work."""
 
     alignment: int  # bytes, that its widest loads need
+    multiprocessors: int
     uploader: "Uploader"
 
     def launch(self, launch: Launch) -> list[mx.array]: ...
@@ -113,6 +114,17 @@ class Pool:
         mx.eval(found)
         return [int(address) for part in found for address in np.array(part)][: len(arrays)]
 
+    def run_alone(self, launch: Launch) -> list[mx.array]:
+        """For a launch that MLX cannot make, as it needs its inputs' addresses. This waits."""
+        specs = launch.outputs.values()
+        outputs = [mx.zeros((math.prod(shape), dtype.size), mx.uint8) for shape, dtype in specs]
+        views = [*map(as_bytes, launch.inputs.values()), *outputs]
+        call = Kernel.of(launch, launch.program()), self.addresses(views)
+        graph = self.device.capture([[call]])
+        graph()()
+        pairs = zip(outputs, specs, strict=True)
+        return [output.view(dtype).reshape(shape) for output, (shape, dtype) in pairs]
+
 
 def as_bytes(array: mx.array) -> mx.array:
     """A view of a row-contiguous array, or else a copy that is one."""
@@ -139,7 +151,8 @@ class Uploader:
 
     def __init__(self, device: Device) -> None:
         self._device, self._pinned = device, device.pin(_STAGING_BYTES)
-        self._lock, self._ticket = threading.Lock(), mx.array(0)
+        self._lock, self._used = threading.Lock(), 0  # bytes, which are not yet sure to be read
+        self._tickets: list[mx.array] = []
 
     def __call__(self, values: NDArray[Any], dtype: mx.Dtype) -> mx.array:
         """`values` is not empty, and its elements are of this type."""
@@ -147,13 +160,22 @@ class Uploader:
         with self._lock:
             for first in range(0, len(source), _STAGING_BYTES):
                 part = source[first : first + _STAGING_BYTES]
-                mx.eval(self._ticket)
-                self._pinned[: len(part)] = part
-                address, shape = self._pinned.ctypes.data, (len(part) // dtype.size,)
-                copied, self._ticket = fetch(self._device, address, shape, dtype)
-                mx.async_eval(copied, self._ticket)  # type: ignore[no-untyped-call]
+                address, shape = self._stage(part), (len(part) // dtype.size,)
+                copied, ticket = fetch(self._device, address, shape, dtype)
+                mx.async_eval(copied, ticket)  # type: ignore[no-untyped-call]
                 parts.append(copied)
+                self._tickets.append(ticket)
         return (mx.concatenate(parts) if len(parts) > 1 else parts[0]).reshape(values.shape)
+
+    def _stage(self, part: NDArray[np.uint8]) -> int:
+        """Its address in the pinned memory. Only when that is full is the card waited for."""
+        if self._used + len(part) > _STAGING_BYTES:
+            mx.eval(self._tickets)
+            self._used, self._tickets = 0, []
+        staged = self._pinned[self._used :][: len(part)]
+        staged[:] = part
+        self._used += ceil_div(len(part), _LEAST_STAGED) * _LEAST_STAGED
+        return int(staged.ctypes.data)
 
 
 class Slots:

@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.backends.base import Backend, split_heads, to_mlx
+from runner.backends.base import Backend, split_heads
 from runner.backends.gpu import recording
 from runner.backends.step import QueuedStep, Step, StepFunction
 from runner.backends.tracing import trace_per_signature
@@ -89,10 +89,6 @@ class Stock(Backend):
             array = array.astype(dtype or array.dtype)
             mx.async_eval(array)  # type: ignore[no-untyped-call]
         return array
-
-    def to_device(self, values: NDArray[Any]) -> mx.array:
-        """A copy of a contiguous array, in the memory where the GPU reads it fastest."""
-        return to_mlx(values)
 
     def constant(self, values: NDArray[Any]) -> mx.array:
         return self.upload(values, mx.float32)

@@ -192,9 +192,9 @@ class Engine(ABC, Generic[R, S]):
         """One row as a state of its own, for a request that is paused while it decodes."""
         raise NotImplementedError
 
-    def _arrays(self, state: S) -> Sequence[mx.array]:
-        """What to evaluate with each chunk, so that no lazy graph grows."""
-        return ()
+    def _settle(self, features: mx.array, state: S) -> None:
+        """Evaluate a chunk's results, so that no lazy graph grows."""
+        mx.eval(features, state)
 
     def _prefill_key(self, request: R) -> Hashable:
         """Prompts with equal keys may be prefilled as one batch."""
@@ -359,7 +359,7 @@ class Engine(ABC, Generic[R, S]):
             with np.errstate(all="ignore"):
                 for request, own in zip(requests, queued(list(logits)), strict=True):
                     request.on_logits(own)
-        mx.eval(features, self._arrays(state))
+        self._settle(features, state)
         for row, prefill in enumerate(group):
             prefill.state, prefill.position, prefill.served = (state, [row]), stop, True
             self._chunk_done(prefill.request, stop, prefill.state)

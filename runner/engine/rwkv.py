@@ -87,9 +87,6 @@ class RwkvEngine(Engine[RwkvRequest, State]):
         parts, [row] = state
         return [mx.array(np.array(part[row])[None]) for part in parts]
 
-    def _arrays(self, state: State) -> Sequence[mx.array]:
-        return state
-
     def _reached(self, request: RwkvRequest, state: Rows[State]) -> None:
         if request.keeps_state:
             request.kept = state, len(request.tokens)

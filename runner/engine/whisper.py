@@ -155,10 +155,9 @@ class WhisperEngine(Engine[WhisperRequest, _State]):
         if new and not self._audio:
             key = self._decoder.step, self.windows, self.capacity
             self._shared = self.backend.lend(self, key, self._new_caches)
-        # A GPU is given every pass before it is waited for.
-        passes = [new[first : first + size] for first in range(0, len(new), size)]
-        encoded = [self._encoder(np.stack([each.mel for each in windows])) for windows in passes]
-        for windows, features in zip(passes, encoded, strict=True):
+        for first in range(0, len(new), size):
+            windows = new[first : first + size]
+            features = self._encoder(np.stack([each.mel for each in windows]))
             items, free = free[: len(windows)], free[len(windows) :]
             self._shared = self._cache, self._decoder.store_audio(self._audio, items, features)
             rows = queued([features[row : row + 1] for row in range(len(windows))])
@@ -204,6 +203,10 @@ class WhisperEngine(Engine[WhisperRequest, _State]):
 
     def _logits(self, features: mx.array) -> mx.array:
         return self._decoder.logits(features)
+
+    def _settle(self, features: mx.array, state: _State) -> None:
+        """A GPU is still encoding, so the first step is made ready meanwhile."""
+        (queued if self.backend.runs_ahead else mx.eval)(features)
 
     def _prefill_key(self, request: WhisperRequest) -> Hashable:
         return request if request.queries is not None else None  # a long text fills a chunk alone

@@ -80,7 +80,8 @@ class _Connection:
         body = pickle.dumps(message, 5, buffer_callback=is_small)
         head = pickle.dumps((body, [each.nbytes for each in large]))
         with self._sending:
-            for part in (len(head).to_bytes(8, "little") + head, *large):
+            self._socket.sendall(len(head).to_bytes(8, "little") + head)
+            for part in large:
                 self._socket.sendall(part)
 
     def receive(self) -> Any:
@@ -229,7 +230,7 @@ def _read(order: Order, connection: _Connection) -> int:
         threads = _THREADS if (audio.duration or _LONG_S) >= _LONG_S else 0
         blocks = stages.enter_context(closing(ahead(audio.streams()[0], threads)))
         buffer = SampleBuffer(blocks, options.start_sample)
-        found = find_windows(buffer, options, position, bins, threads)
+        found = find_windows(buffer, options, position, bins, threads, together=threads or 1)
         for item in stages.enter_context(closing(ahead(found, threads))):
             connection.send(item)
     return buffer.length

@@ -12,14 +12,22 @@ from runner.speech.windows import Window
 
 
 def find_windows(
-    buffer: SampleBuffer, options: SpeechOptions, position: int, bins: int, threads: int
+    buffer: SampleBuffer,
+    options: SpeechOptions,
+    position: int,
+    bins: int,
+    threads: int,
+    together: int = 1,
 ) -> Iterator[Window | int]:
     """What `pack` gives after sample `position`. Resuming packs the same windows again.
 
-    With `threads`, that many work on the VAD's features, and as many on spectrograms.
+    With `threads`, that many work on the VAD's features, and as many on spectrograms. For
+    `together`, see `detect_speech`.
     """
     packing = LIVE if options.live else RECORDED
-    chunks = detect_speech(buffer, packing.stride, options.vad_threshold, threads)
+    chunks = detect_speech(
+        buffer, packing.stride, options.vad_threshold, threads, together=together
+    )
     return mapped(partial(_with_mel, bins), _after(pack(chunks, packing), position), threads)
 
 

@@ -1,8 +1,8 @@
 """Voice activity detection (VAD): which chunks of a recording are speech, however quiet."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, starmap
+from itertools import count, groupby, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -77,6 +77,7 @@ class _Stride(NamedTuple):
     padded: Floats  # the same through the automatic gain, as Silero takes them
 
 
+_Read = tuple[int, Floats]  # a start, and samples
 _Scored = tuple[_Stride, list[float], Measured]  # with each chunk's probability
 
 
@@ -86,11 +87,13 @@ def detect_speech(
     threshold: float = DEFAULT_VAD_THRESHOLD,
     threads: int = 0,
     noise_peak: float | None = _NOISE_PEAK,
+    together: int = 1,
 ) -> Iterator[Chunk]:
     """The chunks in order, but for the middle of a gap. `stride` of them are judged at a time.
 
     Speech starts at a probability of `threshold`, and ends below half of that. The automatic gain
-    of release 0.1, whose baselines depend on it, had no `noise_peak`.
+    of release 0.1, whose baselines depend on it, had no `noise_peak`. To take several strides
+    `together` changes no result: it costs memory, and spares threads many waits for the GIL.
     """
     detector, sounds, speech = Silero(), SoundDetector(), False
 
@@ -100,9 +103,8 @@ def detect_speech(
     def score(own: _Stride, features: Floats, measured: Measured) -> _Scored:
         return own, detector.score(features).tolist(), measured
 
-    analysed = mapped(
-        analyse, ahead(_strides(buffer, stride, detector, noise_peak), threads), threads
-    )
+    reads = _joined(_reads(buffer, stride), together) if together > 1 else _reads(buffer, stride)
+    analysed = mapped(analyse, ahead(_strides(reads, detector, noise_peak), threads), threads)
     for own, probabilities, measured in ahead(starmap(score, analysed), threads):
         flags = []
         for probability in probabilities:
@@ -113,16 +115,34 @@ def detect_speech(
             yield Chunk(own.start + at, own.samples[at : at + CHUNK], *judged)
 
 
-def _strides(
-    buffer: SampleBuffer, stride: int, detector: Silero, noise_peak: float | None
-) -> Iterator[_Stride]:
-    peaks, first = np.zeros(_GAIN_MEMORY, np.float32), buffer.origin
+def _reads(buffer: SampleBuffer, stride: int) -> Iterator[_Read]:
+    first = buffer.origin
     while True:
         if first >= (gap := buffer.gap_at(first)).start + _GAP_EDGE:
             first += max(gap.stop - _GAP_EDGE - first, 0) // CHUNK * CHUNK
-        samples = buffer.read(first, first + stride * CHUNK)
-        if not len(samples):
+        if not len(samples := buffer.read(first, first + stride * CHUNK)):
             return
+        yield first, samples
+        first += stride * CHUNK
+
+
+def _joined(reads: Iterable[_Read], most: int) -> Iterator[_Read]:
+    """Runs of whole strides that have no gap between them."""
+
+    def run_of(numbered: tuple[int, _Read]) -> object:
+        index, (first, samples) = numbered
+        return index // most, len(samples), first - index * len(samples)
+
+    for _, run in groupby(enumerate(reads), run_of):
+        firsts, parts = zip(*(read for _, read in run), strict=True)
+        yield firsts[0], np.concatenate(parts)
+
+
+def _strides(
+    reads: Iterable[_Read], detector: Silero, noise_peak: float | None
+) -> Iterator[_Stride]:
+    peaks = np.zeros(_GAIN_MEMORY, np.float32)
+    for first, samples in reads:
         chunks = np.pad(samples, (0, -len(samples) % CHUNK)).reshape(-1, CHUNK)
         peaks = np.concatenate([peaks[-_GAIN_MEMORY:], np.abs(chunks).max(axis=1)])
         recent = sliding_window_view(peaks, _GAIN_MEMORY + 1)
@@ -131,4 +151,3 @@ def _strides(
             floor = recent.min(axis=1).clip(noise_peak / MAX_GAIN, noise_peak)
             gains = np.minimum(gains, noise_peak / floor)
         yield _Stride(first, samples, chunks, detector.padded(chunks * gains[:, None]))
-        first += stride * CHUNK

@@ -14,13 +14,15 @@ from runner.engine.sampler import Sampler, Sampling
 from runner.engine.timestamps import TimestampRules
 from runner.engine.whisper import DecodingRequest, EncodedWindow, WhisperEngine
 from runner.models.builder import Builder
-from runner.models.layers import Conv1d
+from runner.models.layers import Conv1d, Linear, grouped_linear
 from runner.models.whisper.network import EncoderBlock, WhisperNetwork
 from runner.models.whisper.tokenizer import Tokenizer
 from runner.text.model import RwkvModel
 from runner.weights.checkpoint import Checkpoint
+from support import float64
 from support.checkpoints import whisper_tokenizer
 from support.emulator import EmulatedCuda, emulates
+from support.kernel_cases import exact
 from support.random_weights import random_rwkv, random_whisper
 
 pytestmark = pytest.mark.filterwarnings("error::runner.RunnerWarning")
@@ -112,7 +114,7 @@ def test_rows_that_join_and_leave_get_the_cpus_tokens(open_cuda):
 
 
 @needs_cuda
-@pytest.mark.parametrize("rows", [1, 2, 7, 32, 70])
+@pytest.mark.parametrize("rows", [1, 2, 7, 32, 70, 400])
 @pytest.mark.parametrize(
     ("version", "precision"),
     [("7", "float16"), ("7", "int8"), ("4", "float16"), ("5.2", "int4"), ("6", "bfloat16")],
@@ -223,6 +225,85 @@ def test_a_replayed_encoder_block_gives_the_cpus_features(open_cuda, precision):
     tolerance = 4e-2 if precision == "bfloat16" else 5e-3
     assert np.abs(features(backend) - expected).max() < tolerance * np.abs(expected).max()
     assert all_replayed(backend) or not backend.has_warpgroups
+
+
+def replayed_by(kernel, backend, function, *arrays):
+    """The function's results, from a step that is sure to have launched that kernel."""
+    if not backend.has_warpgroups:
+        pytest.skip("this card is not a Hopper")
+    step = backend.compile_step(lambda rows, shared: (function(*map(mx.array, rows)), shared))
+    with backend.active():
+        results = exact(*(each[:] for each in step(arrays)[0]))
+    [trace] = backend.replayer.traces.values()
+    assert kernel in {program.kernel for program in trace.plan.recording.programs}
+    return results
+
+
+def rounded(backend, values):
+    return np.array(mx.array(values, backend.dtype).astype(mx.float32))
+
+
+# Of the largest value: a rounding of the result, and for attention one of each share.
+HALVES = [("float16", 1e-3), *[("bfloat16", 8e-3)] * HAS_CUDA]
+# Rows; then each layer's inputs, outputs and activation. Every edge of a tile is ragged in some.
+TILED = [(1030, [(72, 16, "gelu"), (8, 144, "none"), (136, 32, "tanh")])]
+if HAS_CUDA:
+    TILED += [
+        (6000, [(1280, 5120, "gelu")]),
+        (512, [(2048, 2048, "none"), (2048, 96, "tanh"), (2048, 256, "sigmoid")]),
+        (70, [(96, 4096, "sigmoid"), (480, 4112, "relu2"), (64, 2048, "silu")]),
+    ]
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), HALVES)
+@pytest.mark.parametrize(("rows", "shapes"), TILED)
+def test_tiled_layers_match_float64(open_cuda, precision, tolerance, rows, shapes):
+    backend, random = open_cuda(precision), np.random.default_rng(0)
+    layers, inputs, expected = [], [], []
+    for n, (width, outputs, activation) in enumerate(shapes):
+        x = rounded(backend, random.normal(0, 2, (1, rows, width)))
+        weight = rounded(backend, random.normal(0, width**-0.5, (outputs, width)))
+        bias = random.normal(size=outputs).astype(np.float32) * (n != 1)
+        layers.append(Linear(backend, weight, bias if n != 1 else None, activation))
+        inputs.append(x)
+        expected.append(float64.ACTIVATIONS[activation](x.astype(float) @ weight.T + bias))
+    found = replayed_by("tiled_linear", backend, lambda *x: grouped_linear(layers, x), *inputs)
+    for ours, right in zip(found, expected, strict=True):
+        assert np.abs(ours - right).max() < tolerance * np.abs(right).max()
+
+
+def test_a_tiled_layer_adds_its_gelu_to_a_residual_within_the_fits_error(open_cuda):
+    backend = open_cuda("float16")
+    x = rounded(backend, np.r_[np.linspace(-12, 12, 1096), -6e4, -90, 90, 6e4])[None, :, None]
+    residual = np.random.default_rng(0).normal(size=(1, 1100, 16)).astype(np.float32)
+    layer = Linear(backend, np.full((16, 8), 1 / 8), None, "gelu")
+    arrays = x.repeat(8, axis=2), residual
+    [found] = replayed_by("tiled_linear", backend, lambda x, r: [layer(x, residual=r)], *arrays)
+    expected = float64.ACTIVATIONS["gelu"](x.astype(float)) + residual
+    np.testing.assert_allclose(found, expected, rtol=1e-6, atol=5e-5)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), HALVES)
+@pytest.mark.parametrize(
+    ("items", "time", "length", "heads"), [(2, 200, 270, 1), *[(3, 1500, 1500, 6)] * HAS_CUDA]
+)
+def test_many_queries_match_float64_when_later_keys_score_far_higher(
+    open_cuda, precision, tolerance, items, time, length, heads
+):
+    backend, random = open_cuda(precision), np.random.default_rng(0)
+    q, k, v = (random.normal(size=(items, n, heads * 64)) for n in (time, length, length))
+    q *= np.geomspace(0.1, 30, time)[:, None]  # so some warps keep their first reference
+    k *= np.linspace(0.3, 2, length)[:, None]
+    q, k, v = (rounded(backend, each) for each in (q, k, v))
+    v[-1] = np.nan  # which the item before must not see, past its own end
+
+    def attend(q, k, v):
+        return [backend.attention(q, backend.keys_values(k, v, heads))]
+
+    [found] = replayed_by("flash_attention", backend, attend, q, k, v)
+    expected = float64.attention(*(each[:-1].astype(float) for each in (q, k, v)), heads)
+    assert np.abs(found[:-1] - expected).max() < tolerance * np.abs(expected).max()
+    assert np.isnan(found[-1]).all()
 
 
 @emulates

@@ -5,6 +5,7 @@
 #include <ucontext.h>
 
 #define FUNCTION static inline
+#define METHOD
 #define DEVICE
 #define GROUP_MEMORY
 #define SHARED static
@@ -133,37 +134,89 @@ FUNCTION void mma(float (&sums)[4], uint a0, uint a1, uint a2, uint a3, uint b0,
 }
 
 // Hopper's words. A copy arrives at once, and so does a product.
-#define TILE_MEMORY static
-FUNCTION void start_copy(void* to, const void* from) { __builtin_memcpy(to, from, 16); }
-FUNCTION void end_copy_group() {}
-FUNCTION void wait_for_all_copies() {}
-FUNCTION void wait_for_all_but_last_copy_group() {}
+struct TensorMap {
+  const short* address;
+  long shape[5], strides[4], tile[5];
+};
+#define MAPPED const TensorMap&
+alignas(1024) static char tile_memory[227 << 10];
+
+struct Gate {
+  short arrivals, awaited, round;
+  int bytes;
+  void settle() {
+    if (!awaited && !bytes) awaited = arrivals, round++;
+  }
+};
+FUNCTION void open_gate(Gate& gate, short arrivals) { gate = {arrivals, arrivals}; }
+FUNCTION void arrive(Gate& gate) { gate.awaited--, gate.settle(); }
+FUNCTION void arrive_expecting(Gate& gate, int bytes) { gate.bytes += bytes, arrive(gate); }
+FUNCTION void wait_for_round(Gate& gate, uint round) {
+  while (gate.round % 2 == round % 2) yield();
+}
+
+// Nothing is swizzled, since nothing but a product reads a tile.
+FUNCTION void start_copy(void* to, const TensorMap& from, int first, int fourth, int fifth, Gate& gate) {
+  const long corner[] = {first, 0, 0, fourth, fifth}, *tile = from.tile;
+  const int count = tile[0] * tile[1] * tile[2] * tile[3] * tile[4];
+  for (int n = 0; n < count; n++) {
+    long at = 0;
+    bool inside = true;
+    for (int axis = 0, rest = n; axis < 5; rest /= tile[axis++]) {
+      const long index = corner[axis] + rest % tile[axis];
+      inside &= index < from.shape[axis], at += index * (axis ? from.strides[axis - 1] : 1);
+    }
+    ((short*)to)[n] = inside ? from.address[at] : 0;
+  }
+  gate.bytes -= 2 * count, gate.settle();
+}
+
+FUNCTION int warpgroup(int warp) { return warp / 4; }
+template <int COUNT>
+FUNCTION void keep_registers() {}
+template <int COUNT>
+FUNCTION void take_registers() {}
 FUNCTION float fast_exp2(float x) { return __builtin_exp2f(x); }
+FUNCTION float fast_tanh(float x) { return __builtin_tanhf(x); }
 
 template <typename T>
 FUNCTION uint pack_pair(float low, float high, T) {
   return __builtin_bit_cast(uint, Pair<T>{T(low), T(high)});
 }
+FUNCTION uint pack_pair(float low, float high, float16_t) {
+  const auto held = [](float x) { return x != x ? x : min(max(x, -65504.0f), 65504.0f); };
+  return pack_pair<float16_t>(held(low), held(high), 0);
+}
 
-template <int RUNNING>
-FUNCTION void wait_for_product(float (&)[32]) {}
-FUNCTION void finish(float (&)[32]) {}
+FUNCTION int column_of_sum(int i) { return i / 4 * 8 + this_thread % 4 * 2 + i % 2; }
 
-template <bool VALUES, typename T>
-FUNCTION void start_product(float (&d)[32], const uint (&a)[16], const void* tile, T) {
+template <typename T>
+FUNCTION void start_product(float (&d)[64], const T* a, const T* b, bool adds) {
+  for (int i = 0; i < 64; i++) {
+    const int row = this_thread / 32 % 4 * 16 + i / 2 % 2 * 8 + this_thread % 32 / 4, n = column_of_sum(i);
+    if (!adds) d[i] = 0;
+    for (int k = 0; k < 64; k++) d[i] += float(a[row * 64 + k]) * float(b[n * 64 + k]);
+  }
+}
+
+template <typename T>
+FUNCTION void start_weighing(float (&d)[32], const uint (&a)[32], const T* b) {
   struct Fragments {
-    Pair<T> a[16];
+    Pair<T> a[32];
   };
   const Fragments* row = offer(__builtin_bit_cast(Fragments, a)) + this_thread % 32 / 4 * 4;
   for (int i = 0; i < 32; i++) {
-    if (!VALUES) d[i] = 0;
-    for (int k = 0, n = i / 4 * 8 + this_thread % 4 * 2 + i % 2; k < 64; k++) {
-      const int line = VALUES ? k : n, column = VALUES ? n : k;
-      const T b = ((const T*)tile)[line * 64 + (column ^ line % 8 * 8)];
-      d[i] += float(row[k % 8 / 2].a[k / 8 * 2 + i / 2 % 2].at[k % 2]) * float(b);
+    for (int k = 0, n = column_of_sum(i); k < 128; k++) {
+      d[i] += float(row[k % 8 / 2].a[k / 8 * 2 + i / 2 % 2].at[k % 2]) * float(b[k * 64 + n]);
     }
   }
 }
+
+FUNCTION void begin_products() {}
+template <int RUNNING>
+FUNCTION void end_products() { offer(0); }  // a warp's lanes are in step
+template <int COUNT>
+FUNCTION void hand_over(float (&)[COUNT]) {}
 
 template <typename Kernel>
 static void run_blocks(int blocks, int count, Kernel kernel) {

@@ -14,7 +14,7 @@ import pytest
 
 from runner.backends.gpu.backend import Gpu
 from runner.backends.gpu.cuda import Cuda
-from runner.backends.gpu.recording import Gemm
+from runner.backends.gpu.recording import Gemm, Kernel
 from runner.backends.gpu.slots import Uploader, as_bytes
 
 PRELUDE = Path(__file__).with_name("emulator.h").read_text()
@@ -75,8 +75,11 @@ class Emulated(Gpu):
             f"  run_blocks(block_count, THREADS, [=] {{ kernel({', '.join(names)}); }});\n}}\n"
         )
 
-    def call(self, program, addresses, sizes, blocks):
-        self.build(program).run(*map(ctypes.c_void_p, addresses), *sizes, blocks)
+    def call(self, kernel, addresses):
+        arrays = [*map(ctypes.c_void_p, addresses)]
+        for index, (shape, strides, tile) in kernel.maps:
+            arrays[index] = (ctypes.c_int64 * 15)(addresses[index], *shape, *strides, *tile)
+        self.build(kernel.program).run(*arrays, *kernel.sizes, kernel.blocks)
 
     def launch(self, launch):
         with self.active():
@@ -87,7 +90,7 @@ class Emulated(Gpu):
             mx.eval(outputs, list(launch.inputs.values()))  # or a view would take over its memory
             views = [np.asarray(_bytes(array)) for array in (*launch.inputs.values(), *outputs)]
         addresses = [view.ctypes.data for view in views]
-        self.call(launch.program(), addresses, launch.sizes.values(), launch.blocks)
+        self.call(Kernel.of(launch, launch.program()), addresses)
         return outputs
 
 
@@ -99,11 +102,15 @@ class EmulatedCuda(Emulated, Cuda):
     """Also those that only CUDA runs, and replay. It stands in for CUDA's driver itself."""
 
     alignment = 8
+    multiprocessors = 2
 
     def __init__(self, precision="auto", threads=None):
         super().__init__(precision, threads)
         self.has_tensor_cores = self.has_warpgroups = self.dtype != mx.float32
         self.driver, self.uploader = self, Uploader(self)
+
+    def launch(self, launch):
+        return (Cuda if launch.maps else Emulated).launch(self, launch)
 
     def pin(self, nbytes):
         return np.empty(nbytes, np.uint8)
@@ -117,7 +124,7 @@ class EmulatedCuda(Emulated, Cuda):
                 if isinstance(work, Gemm):
                     _gemm(work, addresses)
                 else:
-                    self.call(work.program, addresses, work.sizes, work.blocks)
+                    self.call(work, addresses)
             return lambda: None
 
         return replay

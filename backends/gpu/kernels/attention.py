@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from runner.backends.gpu.launch import TICKET, Launch, ceil_div, given, vector_size
+from runner.backends.gpu.launch import TICKET, Launch, TensorMap, ceil_div, given, vector_size
 from runner.backends.types import KeysValues, KvCache
 
 HEAD_SIZES = (8, 16, 32, 64, 128)
@@ -43,21 +43,17 @@ def attention(
     return Launch("attention", blocks, threads, macros, inputs, outputs, sizes)
 
 
-def flash_attention(queries: mx.array, source: KeysValues) -> Launch:
+def flash_attention(queries: mx.array, source: KeysValues, multiprocessors: int) -> Launch:
     """All three are 16-bit, and start at aligned addresses."""
-    rows, time, _ = queries.shape
+    items, time, width = queries.shape
     _, length, heads, _ = source.keys.shape
-    threads, resident = 256, 2
-    inputs, macros = (
-        {"queries": queries, **source._asdict()},
-        {"HEADS": heads, "RESIDENT": resident},
-    )
-    outputs, sizes = (
-        {"y": (queries.shape, queries.dtype)},
-        {"time": time, "length": length, "zero": 0},
-    )
-    blocks = rows * heads * ceil_div(time, threads // 2)
-    return Launch("flash_attention", blocks, threads, macros, inputs, outputs, sizes)
+    inputs = {"queries": queries, **source._asdict()}
+    maps = dict.fromkeys(inputs, TensorMap.of_rows(items, length, width, 128))
+    maps["queries"] = TensorMap.of_rows(items, time, width, 192)
+    blocks = min(items * heads * ceil_div(time, 192), multiprocessors)
+    outputs = {"y": (queries.shape, queries.dtype)}
+    sizes = {"items": items, "time": time, "length": length, "blocks": blocks}
+    return Launch("flash_attention", blocks, 512, {"HEADS": heads}, inputs, outputs, sizes, maps)
 
 
 def cached_attention(

@@ -150,3 +150,43 @@ FUNCTION Four<uint> load_pairs(const T* from, Tag tag) {
   return to.pairs;
 }
 #endif
+
+#ifdef HOPPER
+// Stages of shared memory, which one thread fills and some warps read, a step at a time.
+template <typename Stage, int STAGES>
+struct alignas(1024) Ring {
+  Stage stages[STAGES];
+  Gate filled[STAGES], emptied[STAGES];
+
+  METHOD void open(int warps) {
+    for (int s = 0; s < STAGES; s++) open_gate(filled[s], 1), open_gate(emptied[s], warps);
+  }
+  // `start_copies` is given the stage, once it is free, and its gate.
+  template <typename Copier>
+  METHOD void fill(uint step, Copier start_copies) {
+    wait_for_round(emptied[step % STAGES], step / STAGES - 1);
+    arrive_expecting(filled[step % STAGES], sizeof(Stage));
+    start_copies(stages[step % STAGES], filled[step % STAGES]);
+  }
+  METHOD Stage& take(uint step) {
+    wait_for_round(filled[step % STAGES], step / STAGES);
+    return stages[step % STAGES];
+  }
+  METHOD void release(uint step, int lane) {
+    if (lane == 0) arrive(emptied[step % STAGES]);
+  }
+};
+
+// For a 16-bit result. GELU is a fit within 0.00003, and the card's tanh is about as near.
+FUNCTION float activate_quickly(float x, Activation activation) {
+  if (activation != ACT_gelu) return activate(x, activation);
+  const float square = min(x * x, 50.0f), half = 0.5f * x;
+  return half + half * fast_tanh(x * (0.79750788f + square * (0.037005646f - square * 0.00035151684f)));
+}
+
+FUNCTION void store4(float* to, float a, float b, float c, float d) { *(Four<float>*)to = {a, b, c, d}; }
+template <typename T>
+FUNCTION void store4(T* to, float a, float b, float c, float d) {
+  *(unsigned long*)to = pack_pair(a, b, T()) | (unsigned long)pack_pair(c, d, T()) << 32;
+}
+#endif

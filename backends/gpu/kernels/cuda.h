@@ -2,6 +2,7 @@
 // It includes nothing, which is why a kernel compiles in a fraction of a second.
 
 #define FUNCTION __device__ __forceinline__
+#define METHOD FUNCTION
 #define DEVICE
 #define GROUP_MEMORY
 #define SHARED __shared__ __align__(16)

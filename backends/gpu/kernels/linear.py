@@ -1,6 +1,7 @@
 """Launch configurations for linear layers: one row, tensor cores, sparse inputs, and epilogues."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -9,6 +10,7 @@ from runner.backends.gpu.launch import (
     C_TYPES,
     WARP,
     Launch,
+    TensorMap,
     broadcast,
     ceil_div,
     count_rows,
@@ -22,6 +24,7 @@ from runner.backends.types import Matrix, Norm, Projection
 MAX_BUFFERS = 31  # that Metal binds to a kernel
 MAX_NORM_WIDTH = 7680  # float32s that fit in Metal's threadgroup memory
 MAX_SPARSE_ROWS = 2
+TILE = 128  # rows, and outputs, in a job of tiled_linear.h
 _SPAN = 64  # inputs that a warp of mma_linear.h takes at once
 
 
@@ -38,6 +41,10 @@ def fits(matrix: Matrix) -> bool:
     """Lines are whole chunks of eight, indices fit 32 bits, and no array is under 8 elements."""
     size = matrix.outputs * matrix.inputs
     return matrix.inputs % 8 == 0 and matrix.outputs >= 8 and 0 < size < 2**33
+
+
+def fits_tiles(matrix: Matrix) -> bool:
+    return matrix.bits is None and fits(matrix) and matrix.outputs % 16 == 0
 
 
 def fits_sparse(matrix: Matrix) -> bool:
@@ -143,6 +150,34 @@ def mma_linear(
     )
 
 
+def tiled_linear(
+    layers: Sequence[Layer], residual: mx.array | None, multiprocessors: int
+) -> Launch:
+    """The inputs are in the weights' type, and start at aligned addresses."""
+    rows, launch = (
+        count_rows(layers[0].x),
+        _grouped("tiled_linear", layers, 384, TILE, None, residual),
+    )
+    maps = {}
+    for n, layer in enumerate(layers):
+        outputs, width = layer.projection.matrix.arrays[0].shape
+        maps[f"x{n}"] = TensorMap.of_rows(1, rows, width, TILE)
+        # Each 16 lines come in the order 0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15.
+        strides = width, 4 * width, 2 * width, 16 * width
+        shape, tile = (width, 2, 4, 2, outputs // 16), (64, 2, 4, 2, TILE // 16)
+        maps[f"weights{n}"] = TensorMap(shape, strides, tile)
+    activations = sorted({layer.projection.activation for layer in layers})
+    macros = {
+        "LAYERS": launch.macros["LAYERS"],
+        "RUNS": launch.blocks,
+        "OPERAND": "x0_type",
+        "ACTIVATIONS": " ".join(f"ACTIVATE(ACT_{each})" for each in activations),
+    }
+    blocks = min(launch.blocks * ceil_div(rows, TILE), multiprocessors)
+    sizes = {"rows": rows, "blocks": blocks}
+    return replace(launch, blocks=blocks, macros=macros, sizes=sizes, maps=maps)
+
+
 def _grouped(
     kernel: str,
     layers: Sequence[Layer],
@@ -152,7 +187,7 @@ def _grouped(
     residual: mx.array | None,
     one_input: bool = False,
 ) -> Launch:
-    """What both kernels take, for `outs` outputs a block. A gate or residual needs one layer."""
+    """What those kernels take, for `outs` outputs a block. A gate or residual needs one layer."""
     inputs: dict[str, mx.array] = {}
     outputs: dict[str, tuple[tuple[int, ...], mx.Dtype]] = {}
     lines, blocks = [], 0

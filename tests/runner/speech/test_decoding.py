@@ -369,8 +369,8 @@ def test_reading_ahead_in_threads_changes_nothing_and_leaves_none_running(model,
 
 
 def test_an_error_in_a_thread_that_reads_ahead_comes_in_its_turn(model, spare_cores, monkeypatch):
-    def failing(buffer, *arguments):
-        yield from islice(vad_module.detect_speech(buffer, *arguments), 1500)
+    def failing(*arguments, **keywords):
+        yield from islice(vad_module.detect_speech(*arguments, **keywords), 1500)
         raise runner.InputError("unreadable")
 
     spare_cores(True)

@@ -143,6 +143,17 @@ def test_a_gap_in_the_recording_costs_a_few_chunks_and_keeps_the_clock():
     assert second[0] - first[0] == pytest.approx(later, abs=2 * CHUNK)
 
 
+def test_strides_taken_together_give_the_same_chunks():
+    talk = np.resize(np.r_[read(), read() / 30], 45 * RATE + 77)
+
+    def chunks(together):
+        buffer = SampleBuffer([(0, talk), (600 * RATE, talk), (648 * RATE, talk[:99_999])])
+        found = detect_speech(buffer, 256, together=together)
+        return [chunk._replace(samples=chunk.samples.tobytes()) for chunk in found]
+
+    assert chunks(4) == chunks(1)
+
+
 def sound_in(samples, stride=256):
     return np.array([chunk.sound for chunk in detect_speech(SampleBuffer([(0, samples)]), stride)])
 
