@@ -28,7 +28,8 @@ from runner.errors import BackendError
 
 # Rows that our tensor-core kernel takes. cuBLAS is faster for more.
 MAX_MMA_ROWS, MAX_QUANTIZED_ROWS, MAX_LOW_RANK_ROWS = 32, 128, 1024
-MIN_TILES = 48  # for tiled_linear.h. With fewer, it leaves too much of the card idle.
+# Tiles from which tiled_linear.h is faster: than one launch of cuBLAS's, and than several launches.
+MIN_TILES, MIN_FUSED_TILES = 100, 48
 LOW_RANK = 512  # a matrix with a side this short is too little work for a launch of its own
 MIN_VOCABULARY = 1 << 15  # outputs; no other layer has so many
 
@@ -184,8 +185,9 @@ class Cuda(Gpu):
             return []
         rows, outputs = count_rows(inputs[0]), sum(each.outputs for each in matrices)
         tiles = ceil_div(rows, linear.TILE) * ceil_div(outputs, linear.TILE)
-        suits = rows > MAX_LOW_RANK_ROWS or (rows > MAX_MMA_ROWS and tiles >= MIN_TILES)
-        if not suits or outputs >= MIN_VOCABULARY:
+        fuses = len(projections) > 1 or projections[0].activation != "none"
+        fills = rows > MAX_MMA_ROWS and tiles >= (MIN_FUSED_TILES if fuses else MIN_TILES)
+        if not (fills or rows > MAX_LOW_RANK_ROWS) or outputs >= MIN_VOCABULARY:
             return []
         dtype = self.dtype if residual is None else mx.float32
         pairs = zip(inputs, projections, strict=True)
@@ -265,5 +267,4 @@ class Cuda(Gpu):
         if fits and (ticket := self.run(attention.store_items(pool, item, keys, values))):
             mx.async_eval(ticket)  # type: ignore[no-untyped-call]  # before whatever reads it
             return pool
-        moving = KeysValues(*(part[:] for part in pool))  # a replay knows an array by its identity
-        return super().store_keys_values(moving, item, keys, values)
+        return super().store_keys_values(pool, item, keys, values)

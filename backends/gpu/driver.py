@@ -6,7 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
-from functools import cache
+from functools import cache, lru_cache
 from itertools import cycle
 from typing import Any, ClassVar
 
@@ -227,6 +227,7 @@ def _queue(kernel: Kernel, addresses: Sequence[int], stream: c_void_p, overlaps:
     call("cuLaunchKernelEx", byref(config), _function(kernel.program), pointers, None)
 
 
+@lru_cache(4096)
 def _encode(described: TensorMap, address: int) -> NDArray[np.uint8]:
     room = np.zeros(192, np.uint8)
     encoded = room[-room.ctypes.data % 64 :]  # which must be aligned

@@ -7,7 +7,6 @@ the pool, and there is a graph for each set of addresses that it has been called
 
 import math
 import threading
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
@@ -52,7 +51,7 @@ class _Shared:
 
     tree: Any
     signature: Any
-    views: Sequence[mx.array | None]
+    views: Sequence[mx.array]
     addresses: Sequence[int]
 
 
@@ -68,8 +67,6 @@ class Replayer:
         self.lock = threading.RLock()
         self.traces: OrderedDict[Hashable, _Trace | None] = OrderedDict()
         self.graphs: OrderedDict[Hashable, Callable[[], Wait]] = OrderedDict()
-        # For the id of each shared array that lives: a view, and the address that it keeps valid.
-        self.located: dict[int, tuple[mx.array, int]] = {}
 
 
 class ReplayedStep(Step):
@@ -109,18 +106,13 @@ class ReplayedStep(Step):
             return self._gather(parts)
 
     def _locate(self, shared: Any) -> _Shared:
-        """This waits for the card only if an array is new."""
+        """This waits for the card."""
         arrays, structure = flatten(shared)
         signature = structure, *[(array.shape, array.dtype) for array in arrays]
-        mx.async_eval(arrays)  # type: ignore[no-untyped-call]
-        known = self._replayer.located
-        new = {id(x): x for x in arrays if x.dtype != TICKET and id(x) not in known}
-        views = [*map(as_bytes, new.values())]
-        for key, view, address in zip(new, views, self._pool.addresses(views), strict=True):
-            known[key] = view, address
-            weakref.finalize(new[key], known.pop, key)
-        found = [known.get(id(array), (None, 0)) for array in arrays]  # a ticket needs no address
-        return _Shared(shared, signature, [view for view, _ in found], [at for _, at in found])
+        views = [as_bytes(array) for array in arrays]
+        found = zip(arrays, self._pool.addresses(views), strict=True)
+        addresses = [0 if array.dtype == TICKET else address for array, address in found]
+        return _Shared(shared, signature, views, addresses)
 
     def _record(self, rows: Any, shared: Any) -> _Trace | None:
         leaves, _ = flatten(rows, _LEAVES)

@@ -4,7 +4,7 @@ Tensors have OpenAI's names, except `mlp1` and `mlp2`; convolutions are (outputs
 Every size comes from their shapes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
@@ -88,18 +88,19 @@ class Encoder(Layer):
         weight = builder.array("weight", self.width, 3, inputs)
         return Conv1d(self.backend, weight, builder.flat("bias", self.width), "gelu", stride)
 
-    def __call__(self, mel: NDArray[np.floating]) -> mx.array:
-        """(windows, 3000, mel bins) to features: (windows, 1500, width)."""
+    def __call__(self, mels: Iterable[NDArray[np.floating]]) -> mx.array:
+        """Each window's (3000, mel bins) to features: (windows, 1500, width)."""
         with self.backend.active():
-            features, _ = self._step(np.asarray(mel, np.float32))
-            return cast(mx.array, features[:])
+            # They are one row of the step. To stack them here would keep a GPU waiting.
+            features, _ = self._step([np.asarray(mel, np.float32)[None] for mel in mels])
+            return cast(mx.array, features[0])
 
     @cached_property
     def _step(self) -> Step:
         return self.backend.compile_step(self._encode)
 
-    def _encode(self, mel: Any, shared: None) -> tuple[mx.array, None]:
-        return self._compiled(mx.array(mel)), shared
+    def _encode(self, mels: Sequence[Any], shared: None) -> tuple[mx.array, None]:
+        return self._compiled(mx.concatenate([*map(mx.array, mels)]))[None], shared
 
     @cached_property
     def _compiled(self) -> Callable[[mx.array], mx.array]:

@@ -157,7 +157,7 @@ class WhisperEngine(Engine[WhisperRequest, _State]):
             self._shared = self.backend.lend(self, key, self._new_caches)
         for first in range(0, len(new), size):
             windows = new[first : first + size]
-            features = self._encoder(np.stack([each.mel for each in windows]))
+            features = self._encoder([each.mel for each in windows])
             items, free = free[: len(windows)], free[len(windows) :]
             self._shared = self._cache, self._decoder.store_audio(self._audio, items, features)
             rows = queued([features[row : row + 1] for row in range(len(windows))])
