@@ -113,7 +113,7 @@ class Backend(ABC):
 
     def active(self) -> AbstractContextManager[Any]:
         """Stock MLX operations made inside this context run on this backend's device."""
-        process.refuse_fork()
+        process.enter()
         return mx.stream(mx.Device(self.device))
 
     def compile(self, function: Function) -> Function:

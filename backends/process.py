@@ -13,18 +13,26 @@ from runner.errors import BackendError
 
 _importer = os.getpid()
 _owner: int | None = None  # the process that opened the first backend
+_native: ModuleType | None = None
 
 
 def claim() -> None:
     """Call before a backend is opened."""
-    global _owner
+    global _owner, _native
     refuse_fork()
     if _owner is None:
         _owner = os.getpid()
         with suppress(ImportError):  # an install with no compiler goes without
-            native = import_module("runner.backends._native")
-            native.check_mlx_allocations()
-            atexit.register(_leave_daemon_threads, native)
+            _native = import_module("runner.backends._native")
+            _native.check_mlx_allocations()
+            atexit.register(_leave_daemon_threads, _native)
+
+
+def enter() -> None:
+    """Call before a thread computes."""
+    refuse_fork()
+    if _native:
+        _native.guard_thread()
 
 
 def _leave_daemon_threads(native: ModuleType) -> None:

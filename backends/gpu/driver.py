@@ -153,7 +153,7 @@ class Driver:
         spare = self._spare_pins[nbytes]
         address = spare.pop() if spare else _create("cuMemHostAlloc", c_size_t(nbytes), 0).value
         memory = (ctypes.c_uint8 * nbytes).from_address(address or 0)
-        weakref.finalize(memory, spare.append, address or 0)
+        weakref.finalize(memory, spare.append, address or 0).atexit = False
         return np.ctypeslib.as_array(memory)
 
     def capture(self, stages: Sequence[Sequence[BoundCall]]) -> Callable[[], Wait]:

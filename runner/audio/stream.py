@@ -3,11 +3,14 @@
 import io
 import os
 import re
+import select
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import BinaryIO
 
 _SCAN_BYTES = 1 << 20  # searched at a time
 _LONGEST_MATCH = 64  # bytes
+_WAKE_S = 0.2
 
 
 class Stream:
@@ -112,6 +115,8 @@ class FileSlice(Stream):
 def open_stream(file: BinaryIO) -> Stream:
     """The bytes of `file` from where it stands."""
     if not (hasattr(file, "seek") and getattr(file, "seekable", lambda: True)()):
+        if isinstance(file, io.FileIO) and file.fileno() == 0:
+            return Stream(partial(_read_wakefully, file))
         return Stream(getattr(file, "read1", file.read))
     origin = file.tell()
     size = file.seek(0, os.SEEK_END) - origin  # also empties Python's buffer, which we go around
@@ -119,6 +124,13 @@ def open_stream(file: BinaryIO) -> Stream:
     return FileSlice(
         file, origin, max(size, 0), raw.fileno() if isinstance(raw, io.FileIO) else None
     )
+
+
+def _read_wakefully(file: io.FileIO, count: int) -> bytes:
+    """Python would sleep through a signal that came just before a read, until more input did."""
+    while not select.select([file], [], [], _WAKE_S)[0]:
+        pass
+    return file.read(count)
 
 
 class SavedOffset:

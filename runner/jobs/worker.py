@@ -52,7 +52,7 @@ class Worker:
     def start(self, source: str, resume: dict[str, Any] | None) -> "Transcriber":
         if source == STDIN and (sys.stdin is None or sys.stdin.isatty()):
             raise InputError("nothing is piped to standard input")
-        audio = sys.stdin.buffer if source == STDIN else source
+        audio = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer) if source == STDIN else source
         return self.load().add(audio, self._options, resume)
 
     def steps(self, source: str, resume: dict[str, Any] | None) -> Generator[Report, None, None]:

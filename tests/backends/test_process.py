@@ -86,6 +86,31 @@ def test_a_program_may_exit_while_daemon_threads_compute(backend_name, random_fo
     assert run(LOAD + EXIT, backend_name, random_folder, HELLO) == (0, [], "")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it uses glibc's exit handlers")
+def test_a_daemon_thread_that_has_compiled_may_wake_after_python_has_ended():
+    pytest.importorskip("runner.backends._native")
+    program = """
+import ctypes, threading, time
+import mlx.core as mx
+from runner.backends import open_backend
+
+backend, square, done = open_backend("cpu"), mx.compile(lambda x: x @ x), threading.Event()
+
+def work():
+    with backend.active():
+        mx.eval(square(mx.ones((2, 2))))
+    done.set()
+    while True:
+        time.sleep(0.5)
+
+threading.Thread(target=work, daemon=True).start()
+done.wait()
+libc = ctypes.CDLL(None)
+libc.__cxa_atexit(libc.sleep, ctypes.c_void_p(1), None)  # as CUDA takes time to end
+"""
+    assert run(program) == (0, [], "")
+
+
 def test_a_thread_may_go_on_after_the_main_one_has_ended(random_folder):
     late = "threading.Timer(0.2, lambda: print(transcribe() is not None)).start()"
     assert run(LOAD + late, "auto", random_folder, HELLO) == (0, ["True"], "")

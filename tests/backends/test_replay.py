@@ -122,7 +122,7 @@ def test_rows_that_join_and_leave_get_the_cpus_tokens(open_cuda):
 def test_a_replayed_step_gives_the_cpus_logits(version, precision, rows):
     def logits(backend):
         network = rwkv_on(backend, version, width=640)._model.network
-        step, ids = backend.compile_step(network.step), np.arange(rows, dtype=np.int32)
+        step, ids = backend.compile_step(network.step), np.arange(rows, dtype=np.int32) % 250
         with backend.active():
             _, state = network(np.arange(20)[None], network.new_state())
             state = step.gather([(state, [0])] * rows)

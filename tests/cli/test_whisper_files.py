@@ -8,6 +8,7 @@ import re
 import resource
 import signal
 import subprocess
+import sys
 import tracemalloc
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ import pytest
 import runner
 from runner.speech.model import WhisperModel
 from runner.speech.options import SpeechOptions
+from support import ROOT
 from support.media import UNKNOWN, fed, pcm, wav
 from support.scripted_whisper import levels, record, said, start_scripted, written
 
@@ -282,6 +284,25 @@ def test_ending_a_live_run_keeps_the_unfinished_phrase(number, code):
         assert process.stdout.readline().decode() == said(1)
         process.send_signal(number)
         assert (process.stdout.read().decode(), process.wait()) == (said(2), code)
+
+
+def test_a_signal_that_does_not_interrupt_the_wait_for_input_still_ends_the_run():
+    """One that goes to another thread is like one that comes just before the read."""
+    program = """
+import signal, threading
+from support.scripted_whisper import ScriptedWhisper, main
+
+scripted = ScriptedWhisper()
+scripted.faults[1] = threading.Timer(0.5, signal.raise_signal, [signal.SIGTERM]).start
+scripted.install()
+main()
+"""
+    command = [sys.executable, "-c", program, "whisper", "--live", "--raw-rate", "16000"]
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    with subprocess.Popen(command, cwd=ROOT / "tests", **pipes) as process:
+        process.stdin.write(pcm(levels(1, 2)[:16100]))
+        process.stdin.flush()
+        assert (process.wait(60), process.stdout.read().decode()) == (143, said(1, 2))
 
 
 def test_a_live_output_is_replaced_only_once_there_is_new_text(cli, scripted, monkeypatch):

@@ -1,3 +1,4 @@
+import gc
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
@@ -197,6 +198,7 @@ def test_a_long_prompt_takes_no_more_memory_than_a_short_one(monkeypatch):
     model, peaks = rwkv_of(tiny_weights(layers=1), "auto", "x"), []
     monkeypatch.setattr(model._model.network.backend, "prefill_chunk_size", 32)
     for length in (100, 1000):
+        gc.collect()  # or an earlier test's model may be freed meanwhile
         mx.reset_peak_memory()
         before = mx.get_active_memory()
         model.generate("a" * length, max_tokens=1).read()

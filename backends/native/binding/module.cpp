@@ -130,6 +130,7 @@ NB_MODULE(_native, module) {
   module.def("builds", builds);
   module.def("check_mlx_allocations", check_mlx_allocations);
   module.def("park_daemon_threads", park_daemon_threads);
+  module.def("guard_thread", guard_thread);
   module.def("keep_cuda_at_exit", keep_cuda_at_exit);
 
   nb::enum_<Format>(module, "Format")

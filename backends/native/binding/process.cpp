@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -12,6 +13,7 @@
 
 #include "mlx/allocator.h"
 #include "mlx/backend/cuda/cuda.h"
+#include "mlx/compile_impl.h"
 #include "mlx/memory.h"
 
 namespace runner {
@@ -63,13 +65,32 @@ void check_mlx_allocations() {}
 void keep_cuda_at_exit() {}
 #endif
 
+namespace {
+
+std::atomic<std::thread::id> exiting;  // nobody, until Python exits
+
+void park_unless_exiting() {
+  const std::thread::id last = exiting;
+  while (last != std::thread::id() && last != std::this_thread::get_id()) pause();
+}
+
+}  // namespace
+
 void park_daemon_threads() {
-  static const auto exiting = std::this_thread::get_id();
+  exiting = std::this_thread::get_id();
   static const std::terminate_handler usual = std::get_terminate();
   std::set_terminate([] {
-    while (std::this_thread::get_id() != exiting) pause();
+    park_unless_exiting();
     usual();
   });
+}
+
+void guard_thread() {
+  struct Guard {
+    Guard() { mlx::core::detail::compile_cache(); }  // made first, so destroyed after this
+    ~Guard() { park_unless_exiting(); }
+  };
+  thread_local Guard guard;
 }
 
 }  // namespace runner

@@ -1,4 +1,4 @@
-// Two faults of the whole process that only native code can mend. See backends/process.py.
+// Faults of the whole process that only native code can mend. See backends/process.py.
 #pragma once
 
 namespace runner {
@@ -10,6 +10,10 @@ void check_mlx_allocations();
 // Call as Python exits. Before 3.14 it ends a daemon thread that asks for the GIL by unwinding its
 // stack, which aborts the process if C++ is on it. From here on such a thread sleeps, as in 3.14.
 void park_daemon_threads();
+
+// Call in a thread that computes. If it ends after `park_daemon_threads`, it sleeps too: MLX's
+// cache of its compiled functions would ask for the GIL of an interpreter that has gone.
+void guard_thread();
 
 // Call as Python exits, if a daemon thread may still be inside MLX. With CUDA the process then ends
 // before the static destructors, which would free the card's memory and streams under that thread.
