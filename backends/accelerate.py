@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from runner.backends import host, sampling
 from runner.backends.base import FLOAT32, Backend
+from runner.backends.process import guarded
 from runner.backends.tracing import trace_per_signature
 from runner.backends.types import (
     Function,
@@ -109,7 +110,7 @@ class Accelerate(Backend):
 
         def record(graph: Graph, examples: Sequence[mx.array]) -> Graph:
             with self.active():
-                program = program_type(lambda arrays: graph(*arrays), examples)
+                program = program_type(guarded(lambda arrays: graph(*arrays)), examples)
             return lambda *arrays: program(arrays)
 
         return trace_per_signature(function, record, _MAX_PROGRAMS, program_type.signature)

@@ -4,11 +4,13 @@ import atexit
 import os
 import threading
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 
 import mlx.core as mx
 
+from runner.backends.types import Graph
 from runner.errors import BackendError
 
 _importer = os.getpid()
@@ -33,6 +35,11 @@ def enter() -> None:
     refuse_fork()
     if _native:
         _native.guard_thread()
+
+
+def guarded(graph: Graph) -> Graph:
+    """A new function for C++ to trace, which a daemon thread may be inside as Python exits."""
+    return partial(_native.guarded_call, graph) if _native else partial(graph)
 
 
 def _leave_daemon_threads(native: ModuleType) -> None:

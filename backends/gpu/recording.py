@@ -17,6 +17,7 @@ import mlx.core as mx
 from runner.backends.gpu import expressions
 from runner.backends.gpu.expressions import Buffer, Expression, Shape, UnsupportedError, stored
 from runner.backends.gpu.launch import Launch, Program, TensorMap, ceil_div
+from runner.backends.process import guarded
 from runner.backends.types import Graph
 
 Spec = tuple[Shape, mx.Dtype]
@@ -120,7 +121,7 @@ def record(graph: Graph, arguments: Sequence[Spec]) -> Recording:
     recorder = Recorder()
     events: list[dict[str, Any]] = []
     with paused(recorder):
-        mx.export_function(events.append, graph, *(mx.zeros(*spec) for spec in arguments))
+        mx.export_function(events.append, guarded(graph), *(mx.zeros(*spec) for spec in arguments))
     trace = {event["type"]: event for event in events}
     builder = _Builder(recorder.works)
     inputs = [builder.new(*entry) for entry in trace["inputs"]["inputs"]]

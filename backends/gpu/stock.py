@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from runner.backends.base import Backend, split_heads
 from runner.backends.gpu import recording
+from runner.backends.process import guarded
 from runner.backends.step import QueuedStep, Step, StepFunction
 from runner.backends.tracing import trace_per_signature
 from runner.backends.types import Function, Graph, KeysValues, Matrix, Projection
@@ -69,7 +70,7 @@ class Stock(Backend):
     def compile(self, function: Function) -> Function:
         def trace(graph: Graph, _examples: Sequence[mx.array]) -> Graph:
             # A new function each time: MLX files its traces under the function, for good.
-            compiled = mx.compile(lambda *arrays: graph(*arrays))
+            compiled = mx.compile(guarded(graph))
             return lambda *arrays: (graph if recording.current() else compiled)(*arrays)
 
         return trace_per_signature(function, trace, MAX_TRACES)

@@ -52,7 +52,7 @@ threading.Event().wait(0.2)
 
 
 def run(program, *arguments):
-    command = [sys.executable, "-c", program, *map(str, arguments)]
+    command = [sys.executable, "-X", "faulthandler", "-c", program, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=100)
     return done.returncode, done.stdout.split(), done.stderr
 
@@ -86,29 +86,59 @@ def test_a_program_may_exit_while_daemon_threads_compute(backend_name, random_fo
     assert run(LOAD + EXIT, backend_name, random_folder, HELLO) == (0, [], "")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it uses glibc's exit handlers")
-def test_a_daemon_thread_that_has_compiled_may_wake_after_python_has_ended():
-    pytest.importorskip("runner.backends._native")
-    program = """
-import ctypes, threading, time
+WAKE = """
+import ctypes, sys, threading, time
 import mlx.core as mx
 from runner.backends import open_backend
+from runner.backends.gpu.recording import record
+from runner.backends.gpu.stock import Stock
 
-backend, square, done = open_backend("cpu"), mx.compile(lambda x: x @ x), threading.Event()
+cpu, native, asleep = open_backend("cpu"), open_backend("accelerate"), threading.Event()
 
-def work():
-    with backend.active():
-        mx.eval(square(mx.ones((2, 2))))
-    done.set()
+def sleep(_):
+    asleep.set()
     while True:
         time.sleep(0.5)
 
+def work():
+    with cpu.active():
+        eval(sys.argv[1])
+
 threading.Thread(target=work, daemon=True).start()
-done.wait()
+assert asleep.wait(60)
 libc = ctypes.CDLL(None)
 libc.__cxa_atexit(libc.sleep, ctypes.c_void_p(1), None)  # as CUDA takes time to end
 """
-    assert run(program) == (0, [], "")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it uses glibc's exit handlers")
+@pytest.mark.parametrize(
+    "place",
+    [
+        "sleep(mx.compile(lambda x: x @ x)(mx.ones((2, 2))))",
+        "Stock.compile(cpu, sleep)(mx.ones(2))",
+        "native.compile(sleep)(mx.ones(2))",
+        "record(sleep, [((2,), mx.float32)])",
+    ],
+)
+def test_a_daemon_thread_may_wake_in_or_after_a_trace_once_python_has_ended(place):
+    pytest.importorskip("runner.backends._native")
+    assert run(WAKE, place) == (0, [], "")
+
+
+def test_an_exit_handler_may_join_a_daemon_thread_that_has_computed():
+    program = """
+import atexit, threading
+import runner
+
+leaving = threading.Event()
+work = lambda: (model.generate("It", max_tokens=1).read(), leaving.wait())
+thread = threading.Thread(target=work, daemon=True)
+atexit.register(lambda: (leaving.set(), thread.join(), print("joined")))
+model = runner.load_rwkv("demo", backend="cpu")
+thread.start()
+"""
+    assert run(program) == (0, ["joined"], "")
 
 
 def test_a_thread_may_go_on_after_the_main_one_has_ended(random_folder):

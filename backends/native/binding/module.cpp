@@ -131,6 +131,11 @@ NB_MODULE(_native, module) {
   module.def("check_mlx_allocations", check_mlx_allocations);
   module.def("park_daemon_threads", park_daemon_threads);
   module.def("guard_thread", guard_thread);
+  module.def("guarded_call", [](nb::handle function, nb::args arguments) {
+    PyObject* result = guarded_call(function.ptr(), arguments.ptr());
+    if (!result) throw nb::python_error();
+    return nb::steal(result);
+  });
   module.def("keep_cuda_at_exit", keep_cuda_at_exit);
 
   nb::enum_<Format>(module, "Format")

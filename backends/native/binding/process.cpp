@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -67,12 +66,15 @@ void keep_cuda_at_exit() {}
 
 namespace {
 
-std::atomic<std::thread::id> exiting;  // nobody, until Python exits
+std::thread::id exiting;
 
-void park_unless_exiting() {
-  const std::thread::id last = exiting;
-  while (last != std::thread::id() && last != std::this_thread::get_id()) pause();
+void park_if_python_has_ended() {
+  while (!Py_IsInitialized() && std::this_thread::get_id() != exiting) pause();
 }
+
+struct Parking {
+  ~Parking() { park_if_python_has_ended(); }
+};
 
 }  // namespace
 
@@ -80,17 +82,19 @@ void park_daemon_threads() {
   exiting = std::this_thread::get_id();
   static const std::terminate_handler usual = std::get_terminate();
   std::set_terminate([] {
-    park_unless_exiting();
+    park_if_python_has_ended();
     usual();
   });
 }
 
 void guard_thread() {
-  struct Guard {
-    Guard() { mlx::core::detail::compile_cache(); }  // made first, so destroyed after this
-    ~Guard() { park_unless_exiting(); }
-  };
-  thread_local Guard guard;
+  mlx::core::detail::compile_cache();  // made first, so destroyed later
+  thread_local Parking parking;
+}
+
+PyObject* guarded_call(PyObject* function, PyObject* arguments) {
+  Parking parking;
+  return PyObject_Call(function, arguments, nullptr);
 }
 
 }  // namespace runner
