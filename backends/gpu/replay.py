@@ -212,9 +212,14 @@ class ReplayedStep(Step):
         """Each leaf's address. It lasts as long as the leaf, and what is added to `views`."""
         readable = [*map(self._readable, leaves)]
         views += [each for each in readable if type(each) is not Slots]
-        starts = np.array([_known_address(each) for each in readable])
-        starts[starts == 0] = self._pool.addresses([x for x in readable if type(x) is mx.array])
-        return starts
+        found = iter(self._pool.addresses([each for each in readable if type(each) is mx.array]))
+
+        def address(leaf: Any) -> int:
+            if type(leaf) is mx.array:
+                return next(found)
+            return int(leaf.address if type(leaf) is Slots else leaf.ctypes.data)
+
+        return np.array([*map(address, readable)])
 
     def _readable(self, leaf: Any) -> Any:
         """Where a kernel can read it. To find an MLX array's address is to wait for the card."""
@@ -226,13 +231,6 @@ class ReplayedStep(Step):
         if type(leaf) is np.ndarray:
             leaf = device.uploader(leaf, _dtype(leaf))
         return leaf if type(leaf) is Slots else as_bytes(leaf)
-
-
-def _known_address(leaf: Any) -> int:
-    """Or 0, for an MLX array."""
-    if type(leaf) is Slots:
-        return leaf.address
-    return 0 if type(leaf) is mx.array else int(leaf.ctypes.data)
 
 
 def _dtype(leaf: Any) -> mx.Dtype:

@@ -115,8 +115,7 @@ class Stock(Backend):
     # Operations
 
     def embed(self, table: mx.array, ids: Any) -> mx.array:
-        rows = ids if isinstance(ids, mx.array) else mx.array(ids)
-        return mx.take(table, rows, axis=0).astype(mx.float32)
+        return mx.take(table, self.to_device(ids), axis=0).astype(mx.float32)
 
     def matmul(self, a: mx.array, b: mx.array) -> mx.array:
         return (a @ b).astype(mx.float32)

@@ -194,7 +194,8 @@ class Decoder(Layer):
         Gives (rows, time, width) features, the new cache, and each block's cross-attention queries.
         """
         with self.backend.active():
-            start = (send := self.backend.to_device)(start)
+            send = self.backend.to_device
+            start = send(start)
             placement = Placement(*(part if part is None else send(part) for part in placement))
             positions = self.positions[start[:, None] + mx.arange(ids.shape[1])]
             x = self.token_embedding(ids, sampled) + positions

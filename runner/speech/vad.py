@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from runner.audio import SAMPLE_RATE
+from runner.audio import SAMPLE_RATE, Block
 from runner.speech.ahead import ahead, mapped
 from runner.speech.buffer import Floats, SampleBuffer
 from runner.speech.options import DEFAULT_VAD_THRESHOLD
@@ -77,7 +77,6 @@ class _Stride(NamedTuple):
     padded: Floats  # the same through the automatic gain, as Silero takes them
 
 
-_Read = tuple[int, Floats]  # a start, and samples
 _Scored = tuple[_Stride, list[float], Measured]  # with each chunk's probability
 
 
@@ -103,7 +102,9 @@ def detect_speech(
     def score(own: _Stride, features: Floats, measured: Measured) -> _Scored:
         return own, detector.score(features).tolist(), measured
 
-    reads = _joined(_reads(buffer, stride), together) if together > 1 else _reads(buffer, stride)
+    reads = _reads(buffer, stride)
+    if together > 1:  # joining reads one stride ahead, which a live recording would wait for
+        reads = _joined(reads, together)
     analysed = mapped(analyse, ahead(_strides(reads, detector, noise_peak), threads), threads)
     for own, probabilities, measured in ahead(starmap(score, analysed), threads):
         flags = []
@@ -115,31 +116,31 @@ def detect_speech(
             yield Chunk(own.start + at, own.samples[at : at + CHUNK], *judged)
 
 
-def _reads(buffer: SampleBuffer, stride: int) -> Iterator[_Read]:
+def _reads(buffer: SampleBuffer, stride: int) -> Iterator[Block]:
     first = buffer.origin
     while True:
         if first >= (gap := buffer.gap_at(first)).start + _GAP_EDGE:
             first += max(gap.stop - _GAP_EDGE - first, 0) // CHUNK * CHUNK
         if not len(samples := buffer.read(first, first + stride * CHUNK)):
             return
-        yield first, samples
+        yield Block(first, samples)
         first += stride * CHUNK
 
 
-def _joined(reads: Iterable[_Read], most: int) -> Iterator[_Read]:
+def _joined(reads: Iterable[Block], most: int) -> Iterator[Block]:
     """Runs of whole strides that have no gap between them."""
 
-    def run_of(numbered: tuple[int, _Read]) -> object:
+    def run_of(numbered: tuple[int, Block]) -> object:
         index, (first, samples) = numbered
         return index // most, len(samples), first - index * len(samples)
 
     for _, run in groupby(enumerate(reads), run_of):
         firsts, parts = zip(*(read for _, read in run), strict=True)
-        yield firsts[0], np.concatenate(parts)
+        yield Block(firsts[0], np.concatenate(parts))
 
 
 def _strides(
-    reads: Iterable[_Read], detector: Silero, noise_peak: float | None
+    reads: Iterable[Block], detector: Silero, noise_peak: float | None
 ) -> Iterator[_Stride]:
     peaks = np.zeros(_GAIN_MEMORY, np.float32)
     for first, samples in reads:

@@ -154,11 +154,8 @@ def tiled_linear(
     layers: Sequence[Layer], residual: mx.array | None, multiprocessors: int
 ) -> Launch:
     """The inputs are in the weights' type, and start at aligned addresses."""
-    rows, launch = (
-        count_rows(layers[0].x),
-        _grouped("tiled_linear", layers, 384, TILE, None, residual),
-    )
-    maps = {}
+    launch = _grouped("tiled_linear", layers, 384, TILE, None, residual)
+    rows, maps = count_rows(layers[0].x), {}
     for n, layer in enumerate(layers):
         outputs, width = layer.projection.matrix.arrays[0].shape
         maps[f"x{n}"] = TensorMap.of_rows(1, rows, width, TILE)
