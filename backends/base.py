@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.backends import host, process, recurrences, sampling
+from runner.backends.default_device import on_device
 from runner.backends.step import QueuedStep, Step, StepFunction
 from runner.backends.types import (
     Activation,
@@ -114,7 +115,7 @@ class Backend(ABC):
     def active(self) -> AbstractContextManager[Any]:
         """Stock MLX operations made inside this context run on this backend's device."""
         process.enter()
-        return mx.stream(mx.Device(self.device))
+        return on_device(self.device)
 
     def compile(self, function: Function) -> Function:
         """The same function, with less overhead a call. Any MLX operation may be used inside.
