@@ -241,7 +241,7 @@ def bench_command(backend, options, folder):
         patch.object(DecodingRequest, "accept", accept_scripted),
         patch.object(coverage, "passes_screen", lambda *_: True),  # as clean speech does
     ):
-        medians, _ = in_turns([partial(command, folder / name) for name in ("hour.wav", "mp3")], 2)
+        medians, _ = in_turns([partial(command, folder / name) for name in ("hour.wav", "mp3")])
     for what, seconds in zip(("an hour of WAV", "an hour in 30 MP3s"), medians, strict=True):
         report(f"Turbo, the whole command, {what}", f"{HOUR / seconds:,.0f} times real time")
 
