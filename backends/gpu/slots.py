@@ -197,7 +197,7 @@ class Slots:
         """A copy of a row, or of a run of them."""
         if isinstance(rows, int):
             row = range(len(self))[rows]
-            return self[row : row + 1][0]
+            return self[row : row + 1].squeeze(0)  # to MLX, `[0]` is a gather
         start, stop, _ = rows.indices(len(self))
         address = self.address + start * math.prod(self.shape[1:]) * self.dtype.size
         device = self._lease.pool.device

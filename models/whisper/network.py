@@ -195,9 +195,13 @@ class Decoder(Layer):
         """
         with self.backend.active():
             send = self.backend.to_device
-            start = send(start)
+            firsts = set() if sampled else set(np.asarray(start).tolist())
+            start, time = send(start), ids.shape[1]
             placement = Placement(*(part if part is None else send(part) for part in placement))
-            positions = self.positions[start[:, None] + mx.arange(ids.shape[1])]
+            if len(firsts) == 1:  # as in any prefill. A GPU takes seconds to compile a gather.
+                positions = self.positions[firsts.pop() :][:time]
+            else:
+                positions = self.positions[start[:, None] + mx.arange(time)]
             x = self.token_embedding(ids, sampled) + positions
             return self._compiled(x, start, placement, cache, audio)
 

@@ -55,7 +55,7 @@ class RwkvEngine(Engine[RwkvRequest, State]):
             )
         (state, [row]), generated = request.kept
         with self.backend.active():
-            arrays = tuple(np.array(part[row]) for part in state)
+            arrays = tuple(np.array(part[row : row + 1])[0] for part in state)
         require_finite(np.abs(array).max() for array in arrays)
         return Snapshot(arrays, generated)
 
@@ -85,7 +85,7 @@ class RwkvEngine(Engine[RwkvRequest, State]):
 
     def _copy_row(self, state: Rows[State]) -> State:
         parts, [row] = state
-        return [mx.array(np.array(part[row])[None]) for part in parts]
+        return [mx.array(np.array(part[row : row + 1])) for part in parts]
 
     def _reached(self, request: RwkvRequest, state: Rows[State]) -> None:
         if request.keeps_state:

@@ -15,7 +15,7 @@ from runner.engine.timestamps import TimestampRules
 from runner.engine.whisper import DecodingRequest, EncodedWindow, WhisperEngine
 from runner.models.builder import Builder
 from runner.models.layers import Conv1d, Linear, grouped_linear
-from runner.models.whisper.network import EncoderBlock, WhisperNetwork
+from runner.models.whisper.network import EncoderBlock, Placement, WhisperNetwork
 from runner.models.whisper.tokenizer import Tokenizer
 from runner.text.model import RwkvModel
 from runner.weights.checkpoint import Checkpoint
@@ -177,18 +177,46 @@ def test_the_timestamp_rules_replay_as_they_run_on_a_cpu(open_cuda, tokenizer):
     assert all_replayed(backend)
 
 
-@needs_cuda
-def test_whisper_windows_and_beams_that_come_and_go_get_the_cpus_tokens(tokenizer):
+def whisper_on(backend, **sizes):
     tensors = {
         name.replace("mlp.0", "mlp1").replace("mlp.2", "mlp2"): (
             tensor.swapaxes(1, 2) if tensor.ndim == 3 else tensor
         )
-        for name, tensor in random_whisper().items()
+        for name, tensor in random_whisper(**sizes).items()
     }
+    return WhisperNetwork(Builder(tensors, backend))
+
+
+def test_prompts_and_rows_of_results_need_no_gather_which_takes_mlx_seconds_to_compile(
+    open_cuda, monkeypatch
+):
+    backend, indices, getitem = open_cuda("float16"), [], mx.array.__getitem__
+    model, decoder = rwkv_on(backend), whisper_on(backend, width=64, layers=1).decoder
+    step = backend.compile_step(lambda rows, shared: (rows + 1, shared))
+    ids, zero = np.int32([[3, 4]]), np.zeros(1, np.int32)
+    placement = Placement(np.arange(1, decoder.n_text_ctx + 1, dtype=np.int32)[None], zero, None)
+
+    def use():
+        generation = model.generate([1, 2], max_tokens=0)
+        assert (generation.read(), bool(generation.state)) == ("", True)
+        with backend.active():
+            decoder(ids, zero, placement, decoder.new_cache(1), decoder.new_audio(1))
+            assert step(np.int32([[1], [2]]))[0][1].tolist() == [3]
+
+    use()  # which checks the kernels, against gathers on the CPU
+    monkeypatch.setattr(mx.array, "__getitem__", lambda *a: indices.append(a[1]) or getitem(*a))
+    use()
+    parts = [part for each in indices if type(each) is tuple for part in each]
+    assert {type(each) for each in indices} <= {slice, tuple} and indices
+    assert not any(isinstance(part, mx.array) for part in parts)
+
+
+@needs_cuda
+def test_whisper_windows_and_beams_that_come_and_go_get_the_cpus_tokens(tokenizer):
     mels = np.random.default_rng(0).uniform(-1, 1, (3, 3000, 80)).astype(np.float32)
 
     def decoded(backend):
-        engine = WhisperEngine(WhisperNetwork(Builder(tensors, backend)), 3, 7)
+        engine = WhisperEngine(whisper_on(backend), 3, 7)
         sampling = Sampling(processors={TimestampRules(backend, tokenizer): 0}, logprobs=True)
         windows = [EncodedWindow(mel) for mel in mels]
         requests = [
