@@ -31,6 +31,7 @@ def on_device(device: mx.DeviceType) -> Iterator[None]:
             _queue[thread] = device
             _changed.wait_for(lambda: _has_turn(thread))
             mx.set_default_device(mx.Device(device))
+        mx.default_stream(mx.default_device())  # which gives a new thread CUDA's context
         yield
     finally:
         with _changed:

@@ -27,6 +27,7 @@ def two_devices(monkeypatch):
 
     monkeypatch.setattr(mx, "default_device", lambda: default[0])
     monkeypatch.setattr(mx, "set_default_device", lambda device: default.__setitem__(0, device))
+    monkeypatch.setattr(mx, "default_stream", lambda device: None)
     monkeypatch.setattr(mx, "stream", stream)
 
 
