@@ -94,19 +94,21 @@ class Server:
 
     def run(self, listener: socket.socket) -> None:
         """Serve until `worker.stop` or an interrupt."""
+        ended = threading.Event()
 
         def speak() -> None:
             try:
                 self._http.run([listener])
             finally:
                 self.worker.stop()
+                ended.set()
 
-        thread = threading.Thread(target=speak, name="http", daemon=True)
         before = mx.set_cache_limit(self._cache_limit)
-        thread.start()
         try:
+            # On a busy machine the thread has taken requests by the time that `start` returns.
+            threading.Thread(target=speak, name="http", daemon=True).start()
             self.worker.run()
         finally:
             self._http.should_exit = True
-            thread.join(2 * _GRACE_S)
+            ended.wait(2 * _GRACE_S)
             mx.set_cache_limit(before)

@@ -3,6 +3,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -11,7 +12,9 @@ import openai
 import pytest
 
 import runner
-from runner.server.running import warn_if_open
+from runner.server.limits import Limits
+from runner.server.running import Server, listen, warn_if_open
+from runner.server.service import Served
 from support import RUNNER, python_path
 from support.random_weights import random_time_states
 from support.server import FORM, answer, client_for, form, get, send, wait_for_requests
@@ -80,6 +83,25 @@ def test_an_upload_that_sigterm_cuts_short_is_told_so(random_folder):
         status, reply = answer(upload)
         assert server.process.wait(60) == 143
     assert (status, reply["error"]["message"]) == (503, "the server is shutting down")
+
+
+def test_an_upload_is_told_of_an_interrupt_that_comes_during_start_up(random_folder, monkeypatch):
+    served = Served("tiny", runner.load_whisper(random_folder)._model)
+    server, uploads = Server({"whisper": served}, Limits(stall_s=20)), []
+
+    def start_slowly(thread):
+        monkeypatch.undo()
+        thread.start()
+        own = SimpleNamespace(address=listener.getsockname())
+        uploads.append(begin_upload(own))
+        wait_for_requests(own, 1)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", start_slowly)
+    with listen("127.0.0.1", 0, None) as listener:
+        with pytest.raises(KeyboardInterrupt):
+            server.run(listener)
+        assert answer(*uploads)[0] == 503
 
 
 @pytest.mark.parametrize(("limit", "refused"), [("ulimit -Sn 100", False), ("ulimit -n 100", True)])
