@@ -35,7 +35,7 @@ from runner.weights.checkpoint import Checkpoint
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 from support.checkpoints import whisper_tokenizer  # noqa: E402
-from support.random_weights import random_rwkv, random_whisper  # noqa: E402
+from support.random_weights import in_mlx_layout, random_rwkv, random_whisper  # noqa: E402
 
 TOKENS, PROMPT, HOUR = 100, 4096, 3600
 # Blocks; then the width, the channel mix's, heads, and the ranks of w and a, of v, and of the gate.
@@ -164,12 +164,7 @@ def turbo_weights():
 
 
 def load_turbo(tensors, backend, folder):
-    ours = {
-        name.replace("mlp.0", "mlp1").replace("mlp.2", "mlp2"): (
-            tensor.swapaxes(1, 2) if tensor.ndim == 3 else tensor
-        )
-        for name, tensor in tensors.items()
-    }
+    ours = in_mlx_layout(tensors)
     (folder / "tokenizer.json").write_bytes(whisper_tokenizer(51866))
     return WhisperModel(Checkpoint("random", ours, tokenizer=folder / "tokenizer.json"), backend)
 

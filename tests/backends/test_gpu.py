@@ -18,7 +18,7 @@ from runner.weights.quantize import dense, quantize
 from support.checkpoints import whisper_logits
 from support.emulator import Emulated, EmulatedCuda, emulates
 from support.kernel_cases import CASES, Bench, exact
-from support.random_weights import RWKV_VERSIONS, random_rwkv, random_whisper
+from support.random_weights import RWKV_VERSIONS, in_mlx_layout, random_rwkv, random_whisper
 
 pytestmark = pytest.mark.filterwarnings("error::runner.RunnerWarning")  # no quiet fallback
 
@@ -204,12 +204,7 @@ def test_a_batch_of_any_size_agrees_with_the_cpu(open_gpu, batch):
 @needs_gpu
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_whisper_agrees_with_the_cpu(open_gpu, precision):
-    tensors = {
-        name.replace("mlp.0", "mlp1").replace("mlp.2", "mlp2"): (
-            tensor.swapaxes(1, 2) if tensor.ndim == 3 else tensor
-        )
-        for name, tensor in random_whisper().items()
-    }
+    tensors = in_mlx_layout(random_whisper())
     expected = whisper_logits(tensors, reference(precision))
     assert miss(whisper_logits(tensors, open_gpu(precision)), expected) < TOLERANCES[precision]
 

@@ -23,7 +23,7 @@ from support import float64
 from support.checkpoints import whisper_tokenizer
 from support.emulator import EmulatedCuda, emulates
 from support.kernel_cases import exact
-from support.random_weights import random_rwkv, random_whisper
+from support.random_weights import in_mlx_layout, random_rwkv, random_whisper
 
 pytestmark = pytest.mark.filterwarnings("error::runner.RunnerWarning")
 
@@ -178,13 +178,7 @@ def test_the_timestamp_rules_replay_as_they_run_on_a_cpu(open_cuda, tokenizer):
 
 
 def whisper_on(backend, **sizes):
-    tensors = {
-        name.replace("mlp.0", "mlp1").replace("mlp.2", "mlp2"): (
-            tensor.swapaxes(1, 2) if tensor.ndim == 3 else tensor
-        )
-        for name, tensor in random_whisper(**sizes).items()
-    }
-    return WhisperNetwork(Builder(tensors, backend))
+    return WhisperNetwork(Builder(in_mlx_layout(random_whisper(**sizes)), backend))
 
 
 def test_prompts_and_rows_of_results_need_no_gather_which_takes_mlx_seconds_to_compile(
@@ -233,17 +227,14 @@ def test_whisper_windows_and_beams_that_come_and_go_get_the_cpus_tokens(tokenize
 
 @pytest.mark.parametrize("precision", ["float16", *["bfloat16", "int8"] * HAS_CUDA])
 def test_a_replayed_encoder_block_gives_the_cpus_features(open_cuda, precision):
-    tensors = {
-        name.replace("mlp.0", "mlp1").replace("mlp.2", "mlp2"): tensor
-        for name, tensor in random_whisper(layers=1).items()
-    }
+    tensors = in_mlx_layout(random_whisper(layers=1))
     random = np.random.default_rng(0)
     mel = random.uniform(-1, 1, (3, 3000, 80) if HAS_CUDA else (1, 140, 80)).astype(np.float32)
 
     def features(backend):
         builder = Builder(tensors, backend) / "encoder"
         with backend.active():
-            conv = Conv1d(backend, tensors["encoder.conv1.weight"].swapaxes(1, 2), stride=2)
+            conv = Conv1d(backend, tensors["encoder.conv1.weight"], stride=2)
             block = EncoderBlock(builder / "blocks" / 0, 128)
             step = backend.compile_step(lambda x, shared: (block(conv(mx.array(x))), shared))
             return np.array(step(mel)[0][:].astype(mx.float32))

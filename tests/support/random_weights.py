@@ -81,6 +81,16 @@ def _time_mix(weights, att, version, width, heads):
         weights.put(f"{att}.{'time_faaaa' if version == '5.2' else 'time_first'}", shape, -1, 1)
 
 
+def in_mlx_layout(tensors):
+    """Whisper's tensors, from OpenAI's names and shapes to MLX's, which the network takes."""
+    return {
+        name.replace("mlp.0", "mlp1").replace("mlp.2", "mlp2"): (
+            tensor.swapaxes(1, 2) if tensor.ndim == 3 else tensor
+        )
+        for name, tensor in tensors.items()
+    }
+
+
 def random_whisper(*, width=128, layers=2, mel_bins=80, vocabulary=1864, seed=0):
     """float32 tensors as OpenAI names and shapes them, less the encoder's fixed positions."""
     weights = _Weights(seed)

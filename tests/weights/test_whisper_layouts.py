@@ -20,7 +20,7 @@ from support.checkpoints import (
     write_torch,
     write_whisper,
 )
-from support.random_weights import random_whisper
+from support.random_weights import in_mlx_layout, random_whisper
 
 STANDARD = {51864: "tiny.en", 51865: "tiny", 51866: "large-v3-turbo"}
 EMBEDDING = "model.decoder.embed_tokens.weight"
@@ -55,12 +55,7 @@ def with_vocabulary(size):
 
 
 def as_mlx(tensors):
-    return {
-        name.replace("mlp.0", "mlp1").replace("mlp.2", "mlp2"): mx.array(
-            value.swapaxes(1, 2) if value.ndim == 3 else value
-        )
-        for name, value in tensors.items()
-    }
+    return {name: mx.array(value) for name, value in in_mlx_layout(tensors).items()}
 
 
 @pytest.mark.parametrize("mel_bins", [80, 128])
