@@ -93,7 +93,7 @@ class Encoder(Layer):
         with self.backend.active():
             # They are one row of the step. To stack them here would keep a GPU waiting.
             features, _ = self._step([np.asarray(mel, np.float32)[None] for mel in mels])
-            return cast(mx.array, features[0])
+            return cast(mx.array, features[:]).squeeze(0)  # to MLX, `[0]` is a gather
 
     @cached_property
     def _step(self) -> Step:

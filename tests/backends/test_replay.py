@@ -205,6 +205,14 @@ def test_prompts_and_rows_of_results_need_no_gather_which_takes_mlx_seconds_to_c
     assert not any(isinstance(part, mx.array) for part in parts)
 
 
+def test_an_encoder_that_is_not_replayed_needs_no_gather_either(monkeypatch):
+    backend, indices, getitem = open_backend("cpu"), [], mx.array.__getitem__
+    encoder = whisper_on(backend, width=64, layers=1).encoder
+    monkeypatch.setattr(mx.array, "__getitem__", lambda *a: indices.append(a[1]) or getitem(*a))
+    assert encoder(np.zeros((2, 3000, 80))).shape == (2, 1500, 64)
+    assert indices and int not in {type(each) for each in indices}
+
+
 @needs_cuda
 def test_whisper_windows_and_beams_that_come_and_go_get_the_cpus_tokens(tokenizer):
     mels = np.random.default_rng(0).uniform(-1, 1, (3, 3000, 80)).astype(np.float32)
