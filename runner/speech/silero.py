@@ -59,10 +59,14 @@ class Silero:
 
     @blas_threads(1)
     def features(self, padded: Floats) -> Floats:
-        """The LSTM's inputs. This is most of the work, and threads can share it."""
+        """The LSTM's inputs. This is most of the work, and threads can share it.
+
+        `padded` is (chunks, samples) or (strides, chunks, samples). Each stride gets products of
+        its own, here and in `score`, since BLAS may round a row by its place in the matrix.
+        """
         weights = self._weights
-        frames = sliding_window_view(padded, _FFT_SIZE, axis=1)[:, :: _FFT_SIZE // 2]
-        x = np.abs(spectra(frames, weights.window)).reshape(len(padded), -1)
+        frames = sliding_window_view(padded, _FFT_SIZE, axis=-1)[..., :: _FFT_SIZE // 2, :]
+        x = np.abs(spectra(frames, weights.window)).reshape(*padded.shape[:-1], -1)
         for matrix, bias in weights.convolutions:
             x = np.maximum(x @ matrix + bias, 0)
         return np.asarray(x @ weights.gates.matrix + weights.gates.bias)
@@ -72,10 +76,11 @@ class Silero:
         """The next chunks' probabilities."""
         weights = self._weights
         states, self._hidden, self._cell = lstm(
-            features, weights.weight_hh, self._hidden, self._cell
+            features.reshape(-1, 4 * _HIDDEN), weights.weight_hh, self._hidden, self._cell
         )
+        states = states.reshape(*features.shape[:-1], _HIDDEN)
         scores = np.maximum(states, 0) @ weights.head.matrix + weights.head.bias
-        return np.asarray((1 + np.tanh(scores[:, 0] / 2)) / 2)
+        return np.asarray((1 + np.tanh(scores.ravel() / 2)) / 2)
 
 
 def spectra(frames: Floats, window: Floats) -> NDArray[np.complex64]:

@@ -97,7 +97,8 @@ def detect_speech(
     detector, sounds, speech = Silero(), SoundDetector(), False
 
     def analyse(own: _Stride) -> tuple[_Stride, Floats, Measured]:
-        return own, detector.features(own.padded), measure(own.chunks)
+        strides = own.padded.reshape(-(-len(own.padded) // stride), -1, own.padded.shape[1])
+        return own, detector.features(strides), measure(own.chunks)
 
     def score(own: _Stride, features: Floats, measured: Measured) -> _Scored:
         return own, detector.score(features).tolist(), measured

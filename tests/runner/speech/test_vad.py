@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from itertools import pairwise
 
 import numpy as np
@@ -152,6 +155,14 @@ def test_strides_taken_together_give_the_same_chunks():
         return [chunk._replace(samples=chunk.samples.tobytes()) for chunk in found]
 
     assert chunks(4) == chunks(1)
+
+
+def test_strides_are_the_same_with_the_avx2_blas_which_rounds_a_row_by_its_place():
+    if "avx2" not in pytest.importorskip("runner.backends._native").builds():
+        pytest.skip("this processor has no AVX2")
+    test = f"{__file__}::{test_strides_taken_together_give_the_same_chunks.__name__}"
+    environment = os.environ | {"OPENBLAS_CORETYPE": "Haswell"}  # read when NumPy is imported
+    subprocess.run([sys.executable, "-m", "pytest", "-q", test], env=environment, check=True)
 
 
 def sound_in(samples, stride=256):
