@@ -283,7 +283,9 @@ def test_a_phrase_with_no_pause_is_bounded(model):
 
 @BOTH_MODES
 def test_memory_is_flat_and_segments_precede_the_end_of_a_stream(model, monkeypatch, vad):
-    loudness = SimpleNamespace(padded=np.abs, features=np.abs, score=lambda x: x.max(axis=1) * 9)
+    loudness = SimpleNamespace(
+        padded=np.abs, features=np.abs, score=lambda x: x.max(axis=-1).ravel() * 9
+    )
     monkeypatch.setattr(vad_module, "Silero", lambda: loudness)
     model.say(0, " a", 30)
     block, peaks = speech(10), []
