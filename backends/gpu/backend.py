@@ -34,7 +34,7 @@ from runner.errors import RunnerWarning
 HEADROOM = 64.0
 # Add one when any kernel, or the choice of one, gives a family other bits in a precision other than
 # float32: see `Backend.arithmetic`.
-_REVISIONS = {"rwkv": 3, "whisper": 4}
+_REVISIONS = {"rwkv": 4, "whisper": 4}
 
 
 class Gpu(Stock):

@@ -11,13 +11,14 @@ import pytest
 import runner
 from runner.backends import open_backend
 from runner.backends.gpu.checks import CHECKS
+from runner.backends.gpu.kernels import wkv
 from runner.models.builder import Builder
 from runner.models.layers import Linear, SparseLinear
 from runner.models.rwkv.network import RwkvNetwork
 from runner.weights.quantize import dense, quantize
 from support.checkpoints import whisper_logits
 from support.emulator import Emulated, EmulatedCuda, emulates
-from support.kernel_cases import CASES, Bench, exact
+from support.kernel_cases import CASES, Bench, exact, wkv6, wkv7
 from support.random_weights import RWKV_VERSIONS, in_mlx_layout, random_rwkv, random_whisper
 
 pytestmark = pytest.mark.filterwarnings("error::runner.RunnerWarning")  # no quiet fallback
@@ -176,6 +177,19 @@ def test_an_input_may_start_at_any_address(open_gpu):
         answer = backend.attention(x, backend.keys_values(x, x, 1))
     assert miss(np.array(product)[0, 0], weight @ flat[3:]) < 1e-5
     assert miss(np.array(answer)[0, 0], flat[3:]) < 1e-5
+
+
+@pytest.mark.parametrize("parts", [4, 8])
+@pytest.mark.parametrize("size", wkv.STEP_HEAD_SIZES)
+@pytest.mark.parametrize(("case", "variant"), [(wkv6, 6), (wkv7, "later")])
+def test_the_recurrence_is_right_in_the_tilings_of_large_batches(
+    open_gpu, monkeypatch, case, variant, size, parts
+):
+    monkeypatch.setattr(wkv, "step_parts", lambda blocks: parts)
+    backend = open_gpu("float32")
+    with backend.active():
+        pairs = list(case(Bench(backend), 3, 1, 2, size, variant))
+        assert pairs and all(miss(*exact(found), expected) < 1e-5 for found, expected in pairs)
 
 
 @emulates

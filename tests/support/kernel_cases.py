@@ -61,6 +61,7 @@ def case(*sizes):
         for size in sizes:
             name = "-".join([function.__name__, *(str(part).replace(" ", "") for part in size)])
             CASES[name] = lambda bench, size=size: function(bench, *size)
+        return function
 
     return register
 

@@ -19,6 +19,7 @@ from runner.backends.types import (
 SCAN_HEAD_SIZES = (8, 16, 32, 64, 128)
 STEP_HEAD_SIZES = (32, 64, 128)
 LOW_RANK_INPUTS = ("w", "a", "gate", "v_mix")
+STEP_AHEAD_BYTES = 2 << 20  # of state, asked for early: what an H100 moves in about a microsecond
 
 Inputs = Wkv6Inputs | Wkv7Inputs
 Weights = Wkv6Weights | Wkv7Weights
@@ -34,7 +35,7 @@ def wkv4(r: mx.array, k: mx.array, v: mx.array, weights: Wkv4Weights, state: mx.
 
 def step_parts(blocks: int) -> int:
     """Threads that share a column: more to finish one head sooner, fewer to read longer runs."""
-    return 16 if blocks <= 256 else 8
+    return 16 if blocks <= 256 else 8 if blocks <= 4096 else 4
 
 
 def step(
@@ -48,6 +49,7 @@ def step(
     batch, heads, size, _ = state.shape
     arrays = given(**inputs._asdict(), **weights._asdict(), state=state)
     macros = _macros(inputs, state) | {
+        "AHEAD": STEP_AHEAD_BYTES // (size * size * 4),
         "GATED": int(inputs.gate is not None),
         "HEAD_NORM_EPS": f"{HEAD_NORM_EPS}f",
         "PREFETCH_PARAMETERS": " ".join(
@@ -62,9 +64,10 @@ def step(
         lines.append(f"EXPAND({n}, {matrix.inputs}, {own_bias}, ACT_{activation})")
     if lines:
         macros["EXPANSIONS"] = " ".join(lines)
-    threads = size // 4 * (16 if expansions else step_parts(batch * heads))
+    blocks = batch * heads
+    threads = size // 4 * (16 if expansions else step_parts(blocks))
     outputs = {"y": (inputs.r.shape, dtype), "next_state": (state.shape, mx.float32)}
-    return Launch("wkv_step", batch * heads, threads, macros, arrays, outputs)
+    return Launch("wkv_step", blocks, threads, macros, arrays, outputs, {"blocks": blocks})
 
 
 def scan(inputs: Inputs, weights: Weights, state: mx.array) -> Launch:

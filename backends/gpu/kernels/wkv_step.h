@@ -25,8 +25,11 @@ const int item = block / HEADS, head = block % HEADS * SIZE;
 const int part = lane / QUADS, column = (warp * QUADS + lane % QUADS) * 4;
 const long own = long(block) * SIZE * SIZE + part * SIZE + column;
 
+// Blocks start roughly in order, so each asks for the state that a later one will read.
+#define PREFETCH_STATE(of) prefetch(state + long(of) * SIZE * SIZE, SIZE * SIZE * 4)
 if (thread_id == 0) {
-  prefetch(state + long(block) * SIZE * SIZE, SIZE * SIZE * 4);
+  if (block < AHEAD) PREFETCH_STATE(block);
+  if (block + AHEAD < blocks) PREFETCH_STATE(block + AHEAD);
   PREFETCH_PARAMETERS
 }
 #ifdef EXPANSIONS
