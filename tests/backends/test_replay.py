@@ -181,10 +181,17 @@ def whisper_on(backend, **sizes):
     return WhisperNetwork(Builder(in_mlx_layout(random_whisper(**sizes)), backend))
 
 
+def watch_indexing(monkeypatch):
+    """A list that gains every index given to an MLX array from now on."""
+    indices, getitem = [], mx.array.__getitem__
+    monkeypatch.setattr(mx.array, "__getitem__", lambda *a: indices.append(a[1]) or getitem(*a))
+    return indices
+
+
 def test_prompts_and_rows_of_results_need_no_gather_which_takes_mlx_seconds_to_compile(
     open_cuda, monkeypatch
 ):
-    backend, indices, getitem = open_cuda("float16"), [], mx.array.__getitem__
+    backend = open_cuda("float16")
     model, decoder = rwkv_on(backend), whisper_on(backend, width=64, layers=1).decoder
     step = backend.compile_step(lambda rows, shared: (rows + 1, shared))
     ids, zero = np.int32([[3, 4]]), np.zeros(1, np.int32)
@@ -198,7 +205,7 @@ def test_prompts_and_rows_of_results_need_no_gather_which_takes_mlx_seconds_to_c
             assert step(np.int32([[1], [2]]))[0][1].tolist() == [3]
 
     use()  # which checks the kernels, against gathers on the CPU
-    monkeypatch.setattr(mx.array, "__getitem__", lambda *a: indices.append(a[1]) or getitem(*a))
+    indices = watch_indexing(monkeypatch)
     use()
     parts = [part for each in indices if type(each) is tuple for part in each]
     assert {type(each) for each in indices} <= {slice, tuple} and indices
@@ -206,9 +213,8 @@ def test_prompts_and_rows_of_results_need_no_gather_which_takes_mlx_seconds_to_c
 
 
 def test_an_encoder_that_is_not_replayed_needs_no_gather_either(monkeypatch):
-    backend, indices, getitem = open_backend("cpu"), [], mx.array.__getitem__
-    encoder = whisper_on(backend, width=64, layers=1).encoder
-    monkeypatch.setattr(mx.array, "__getitem__", lambda *a: indices.append(a[1]) or getitem(*a))
+    encoder = whisper_on(open_backend("cpu"), width=64, layers=1).encoder
+    indices = watch_indexing(monkeypatch)
     assert encoder(np.zeros((2, 3000, 80))).shape == (2, 1500, 64)
     assert indices and int not in {type(each) for each in indices}
 
